@@ -1,0 +1,1 @@
+//! What an ELF file is and what it loads.

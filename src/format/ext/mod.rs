@@ -1,0 +1,1 @@
+//! A read-only ext2, ext3 and ext4 reader.

@@ -1,0 +1,1 @@
+//! NVIDIA's containers of kernel code.

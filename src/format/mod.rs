@@ -1,0 +1,12 @@
+//! Bytes to values and back. Nothing here trusts a size or an offset that it reads.
+
+pub mod codec;
+pub mod elf;
+pub mod ext;
+pub mod fatbin;
+pub mod ld_cache;
+pub mod region;
+pub mod sif;
+pub mod squashfs;
+pub mod text;
+pub mod tree;

@@ -1,0 +1,3 @@
+//! The Singularity Image Format.
+
+pub mod write;

@@ -1,0 +1,4 @@
+//! SquashFS 4.0.
+
+pub mod read;
+pub mod write;

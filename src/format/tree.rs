@@ -1,0 +1,62 @@
+//! A read-only file tree, whatever holds it. Damage is an `InvalidData` error.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+/// Names a node within one tree. Hard links share an id.
+pub type NodeId = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Directory,
+    File,
+    Symlink,
+    CharacterDevice,
+    BlockDevice,
+    Fifo,
+    Socket,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attributes {
+    pub kind: Kind,
+    /// The low twelve mode bits.
+    pub permissions: u16,
+    pub size: u64,
+    /// Seconds since 1970.
+    pub modified: i64,
+    pub links: u32,
+    /// A device node's number, as `makedev` gives it.
+    pub device: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a> {
+    pub name: &'a OsStr,
+    pub id: NodeId,
+    pub kind: Kind,
+    /// The `position` at which a listing goes on after this entry.
+    pub next: u64,
+}
+
+pub trait Tree: Send + Sync {
+    fn root(&self) -> NodeId;
+
+    fn attributes(&self, id: NodeId) -> io::Result<Attributes>;
+
+    fn lookup(&self, directory: NodeId, name: &OsStr) -> io::Result<Option<NodeId>>;
+
+    /// Visits a directory's entries, without `.` and `..`, from `position` (0 is the start). No name holds `/` or NUL.
+    fn list(&self, directory: NodeId, position: u64, visit: &mut dyn FnMut(Entry) -> ControlFlow<()>)
+    -> io::Result<()>;
+
+    fn read_link(&self, id: NodeId) -> io::Result<PathBuf>;
+
+    /// Fills as much of `buffer` as the file has from `offset`. A short count means the end of the file.
+    fn read_at(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
+
+    /// Extended attributes, by full name (`user.comment`).
+    fn xattrs(&self, id: NodeId) -> io::Result<Vec<(OsString, Vec<u8>)>>;
+}

@@ -1,0 +1,1 @@
+//! What an image reveals about its CUDA code.

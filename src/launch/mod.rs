@@ -1,0 +1,1 @@
+//! Applies a plan and becomes the command.

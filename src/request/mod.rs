@@ -1,0 +1,96 @@
+//! What the user asked for: flags, variables and configuration, merged and checked.
+
+pub mod settings;
+pub mod variables;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+/// The name under which gpurun was started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Persona {
+    Gpurun,
+    /// `singularity`, `apptainer` or `run-singularity`.
+    Singularity,
+}
+
+/// What to run in the container, with the user's arguments.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Never empty.
+    Exec(Vec<OsString>),
+    Run(Vec<OsString>),
+    Shell {
+        shell: Option<PathBuf>,
+        arguments: Vec<OsString>,
+    },
+    Test(Vec<OsString>),
+    /// An instance's start script.
+    Start(Vec<OsString>),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct EnvironmentRequest {
+    pub is_clean: bool,
+    pub no_eval: bool,
+    /// The values of `--env`, as typed.
+    pub assignments: Vec<OsString>,
+    pub files: Vec<PathBuf>,
+    pub app: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GpuRequest {
+    pub persona: Persona,
+    pub nvidia: bool,
+    pub rocm: bool,
+    /// `--gpus`, as typed.
+    pub selection: Option<String>,
+    pub one_per_rank: bool,
+    pub cuda_check: CudaCheck,
+    /// `--containlibs`.
+    pub libraries: Vec<PathBuf>,
+    /// `--hook`: applied whatever their conditions.
+    pub hooks: Vec<String>,
+    /// `--no-hook`; `all` names every hook.
+    pub disabled_hooks: Vec<String>,
+    /// Nothing may be claimed or loaded.
+    pub is_dry_run: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CudaCheck {
+    Enforce,
+    Warn,
+    Off,
+}
+
+/// How to reach registries. These are the flags alone: `store` reads their variables.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(about = None, long_about = None, next_help_heading = "Registries")]
+pub struct FetchRequest {
+    /// Use plain HTTP for the registry
+    #[arg(long, alias = "nohttps")]
+    pub no_https: bool,
+    /// Neither read nor fill the image cache
+    #[arg(long)]
+    pub disable_cache: bool,
+    /// Take this architecture from a multi-platform image
+    #[arg(long, value_name = "ARCH")]
+    pub arch: Option<String>,
+    /// Read registry credentials from this Docker-style file
+    #[arg(long, value_name = "FILE")]
+    pub authfile: Option<PathBuf>,
+    /// Ask for the registry's user name and password
+    #[arg(long)]
+    pub docker_login: bool,
+    /// User name for the registry
+    #[arg(long, value_name = "NAME")]
+    pub docker_username: Option<String>,
+    /// Password for the registry
+    #[arg(long, value_name = "PASSWORD")]
+    pub docker_password: Option<String>,
+    /// Put temporary files here
+    #[arg(long, value_name = "DIR")]
+    pub tmpdir: Option<PathBuf>,
+}

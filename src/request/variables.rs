@@ -1,0 +1,37 @@
+//! The variables that stand in for flags.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, bail};
+
+/// Strongest first.
+pub const PREFIXES: [&str; 3] = ["GPURUN_", "APPTAINER_", "SINGULARITY_"];
+
+/// The full name and value of the strongest variable called `name` under any prefix. Empty values do not count.
+pub fn find(name: &str) -> Option<(String, OsString)> {
+    PREFIXES.iter().find_map(|prefix| {
+        let variable = format!("{prefix}{name}");
+        std::env::var_os(&variable).filter(|value| !value.is_empty()).map(|value| (variable, value))
+    })
+}
+
+pub fn value(name: &str) -> Option<OsString> {
+    find(name).map(|(_, value)| value)
+}
+
+pub fn switch(name: &str) -> Result<Option<bool>> {
+    let Some((variable, value)) = find(name) else { return Ok(None) };
+    match value.to_str().and_then(parse_switch) {
+        Some(switch) => Ok(Some(switch)),
+        None => bail!("{variable}={} is neither true nor false\nhint: set it to 1 or 0", value.display()),
+    }
+}
+
+/// The spellings that Singularity accepts.
+pub fn parse_switch(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Some(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Some(false),
+        _ => None,
+    }
+}

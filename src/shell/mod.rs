@@ -1,0 +1,1 @@
+//! An interpreter for the shell scripts that set up an image's environment.

@@ -1,0 +1,1 @@
+//! Memory that the image server takes from the kernel and gives back.

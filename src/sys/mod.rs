@@ -1,0 +1,6 @@
+//! Every `unsafe` block of gpurun, each behind a safe function.
+
+pub mod driver;
+pub mod memory;
+pub mod mount;
+pub mod process;

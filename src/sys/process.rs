@@ -1,0 +1,164 @@
+//! Forking, descriptors and signal state.
+//!
+//! Every fork here needs a process with one thread. The launcher has one until it execs: work that starts threads
+//! runs in a child.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, signal};
+use nix::sys::stat::Mode;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+static SIGCHLD_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+// Rust's runtime ignores SIGPIPE before `main`, so the caller's choice has to be read earlier than that.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static RECORD_SIGNALS: extern "C" fn() = record_signals;
+
+extern "C" fn record_signals() {
+    // With SIGCHLD ignored the kernel reaps children itself, and their statuses are lost.
+    SIGCHLD_WAS_IGNORED.store(set_ignored(Signal::SIGCHLD, false), Ordering::Relaxed);
+    SIGPIPE_WAS_IGNORED.store(set_ignored(Signal::SIGPIPE, true), Ordering::Relaxed);
+}
+
+/// Ignores a signal or gives it its default action, and says whether it was ignored before.
+pub fn set_ignored(which: Signal, ignored: bool) -> bool {
+    // SAFETY: neither disposition runs code of ours.
+    let before = unsafe { signal(which, if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl }) };
+    matches!(before, Ok(SigHandler::SigIgn))
+}
+
+/// Puts back the dispositions that the caller gave gpurun. Call it last before an exec.
+pub fn restore_signal_dispositions() {
+    set_ignored(Signal::SIGPIPE, SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed));
+    set_ignored(Signal::SIGCHLD, SIGCHLD_WAS_IGNORED.load(Ordering::Relaxed));
+}
+
+/// Ends the process at once, with no destructors and no flushing.
+pub fn exit_now(status: u8) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Forks. Returns the child's pid in the parent and `None` in the child.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: the caller has one thread (see the module's header), so no lock is held in the child.
+    match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Ok(Some(child)),
+        ForkResult::Child => Ok(None),
+    }
+}
+
+/// Runs `work` in a child, which exits with the status that it returns.
+pub fn spawn(work: impl FnOnce() -> u8) -> io::Result<Pid> {
+    match fork()? {
+        Some(child) => Ok(child),
+        None => exit_now(catch_unwind(AssertUnwindSafe(work)).unwrap_or(u8::MAX)),
+    }
+}
+
+/// Waits for a child and returns its status as a shell would: 128 plus the signal if one killed it.
+pub fn wait(child: Pid) -> io::Result<u8> {
+    loop {
+        match waitpid(child, None) {
+            Ok(WaitStatus::Exited(_, status)) => return Ok(status as u8),
+            Ok(WaitStatus::Signaled(_, signal, _)) => return Ok(128 + signal as u8),
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+}
+
+/// Runs `work` in a process that the job cannot disturb and that does not hold the job up: it is nobody's child, has
+/// its own session, blocks every signal, has `/dev/null` on 0 to 2, sits in `/`, and keeps only the descriptors in
+/// `keep`. `work` must not use or drop any other descriptor that it captured. The caller's copy of `work` is dropped.
+pub fn detach(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<()> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let middle = spawn(|| {
+        let _ = setsid();
+        let _ = chdir("/");
+        release_descriptors(keep);
+        spawn(work).map_or_else(|error| error.raw_os_error().unwrap_or(libc::EAGAIN) as u8, |_| 0)
+    });
+    let status = middle.and_then(wait);
+    mask.thread_set_mask()?;
+    match status? {
+        0 => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno.into())),
+    }
+}
+
+/// Puts `/dev/null` on 0 to 2 and closes everything else but `keep`. The owners of the closed descriptors must never
+/// be used or dropped afterwards, so this is for a forked child that ends in [`exit_now`] or an exec.
+pub fn release_descriptors(keep: &[RawFd]) {
+    // A root directory that is being assembled has no /dev/null yet.
+    let null = open("/dev/null", OFlag::O_RDWR, Mode::empty()).or_else(|_| open("/", OFlag::O_RDONLY, Mode::empty()));
+    if let Ok(null) = null {
+        let _ = (dup2_stdin(&null), dup2_stdout(&null), dup2_stderr(&null));
+    }
+    let mut kept: Vec<u32> = keep.iter().filter(|&&fd| fd > 2).map(|&fd| fd as u32).collect();
+    kept.sort_unstable();
+    let mut first = 3;
+    for next in kept.into_iter().chain([u32::MAX]) {
+        if first < next {
+            close_range(first, next - 1);
+        }
+        first = next.saturating_add(1);
+    }
+}
+
+fn close_range(first: u32, last: u32) {
+    // SAFETY: `release_descriptors` forbids later use of these descriptors.
+    if unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0 {
+        return;
+    }
+    // Linux before 5.9 lacks the call.
+    let open: Vec<u32> = match std::fs::read_dir("/proc/self/fd") {
+        Ok(entries) => entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect(),
+        Err(_) => (first..=last.min(4096)).collect(),
+    };
+    for fd in open.into_iter().filter(|fd| (first..=last).contains(fd)) {
+        // SAFETY: as above.
+        unsafe { libc::close(fd as RawFd) };
+    }
+}
+
+/// A descriptor that becomes readable when the process ends. Linux before 5.3 gives `ENOSYS`.
+pub fn open_pidfd(pid: Pid) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointers.
+    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) })?;
+    Ok(adopt(fd as RawFd))
+}
+
+/// A copy of another process's descriptor, sharing its file offset. Linux before 5.6 gives `ENOSYS`.
+pub fn copy_descriptor(pidfd: BorrowedFd, number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointers.
+    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_getfd, pidfd.as_raw_fd(), number, 0) })?;
+    Ok(adopt(fd as RawFd))
+}
+
+/// A close-on-exec copy of a descriptor, numbered `lowest` or above.
+pub fn duplicate_above(fd: BorrowedFd, lowest: RawFd) -> io::Result<OwnedFd> {
+    Ok(adopt(fcntl(fd, FcntlArg::F_DUPFD_CLOEXEC(lowest))?))
+}
+
+/// Makes descriptor `number` a copy of `source` that survives exec, or closes it. Whatever owned that number must not
+/// be used until it is put back, as around a shell's redirection.
+pub fn redirect(number: RawFd, source: Option<RawFd>) -> io::Result<()> {
+    // SAFETY: the calls take no pointers, and the caller answers for the descriptor that is replaced.
+    Errno::result(unsafe { source.map_or_else(|| libc::close(number), |source| libc::dup2(source, number)) })?;
+    Ok(())
+}
+
+fn adopt(fd: RawFd) -> OwnedFd {
+    // SAFETY: every caller passes a descriptor that the kernel has just made, which nothing else owns.
+    unsafe { OwnedFd::from_raw_fd(fd) }
+}

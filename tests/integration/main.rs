@@ -1,0 +1,16 @@
+//! Tests of the real binary, run as an unprivileged user.
+
+mod check;
+mod cluster;
+mod conformance;
+mod definition;
+mod engines;
+mod environment;
+mod host;
+mod images;
+mod launch;
+mod overlay;
+mod release;
+mod server;
+mod store;
+mod support;
