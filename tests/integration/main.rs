@@ -13,4 +13,4 @@ mod overlay;
 mod release;
 mod server;
 mod store;
-mod support;
+pub mod support;
