@@ -4,6 +4,7 @@ pub mod codec;
 pub mod elf;
 pub mod ext;
 pub mod fatbin;
+pub mod fields;
 pub mod ld_cache;
 pub mod region;
 pub mod sif;

@@ -1,29 +1,30 @@
 //! Opens any image as a read-only tree.
 
+pub mod architecture;
+pub mod content;
 pub mod cuda;
+pub mod directory;
+pub mod layer;
+mod merged;
+mod mistakes;
+mod oci_sif;
+mod paths;
+mod volume;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, bail, ensure};
 
-use crate::format::region::Region;
-use crate::format::tree::{NodeId, Tree};
+use self::content::{Content, SifFile};
+use self::merged::Merged;
+pub use self::paths::{Child, Resolved, children, find, read_file, resolve};
+pub use self::volume::{Storage, Volume};
+use crate::format::sif::{kind, role};
+use crate::format::tree::Tree;
 
-/// One file system: a directory, or a part of an image file.
-#[derive(Clone, Debug)]
-pub struct Volume {
-    /// The absolute path of the directory or image file.
-    pub path: PathBuf,
-    pub storage: Storage,
-}
-
-#[derive(Clone, Debug)]
-pub enum Storage {
-    Directory,
-    Squashfs(Region),
-    Ext(Region),
-}
+/// Docker's own limit is 127, and overlayfs stacks 500.
+const MAX_LAYERS: usize = 256;
 
 /// An image that can be run.
 pub struct Image {
@@ -32,60 +33,82 @@ pub struct Image {
     pub root: Volume,
     /// Embedded overlays and later OCI-SIF layers, lowest first.
     pub overlays: Vec<Volume>,
+    /// What a job sees: the root with the overlays applied.
     pub tree: Arc<dyn Tree>,
+    /// The file's other objects, if it is a SIF.
+    pub file: Option<SifFile>,
+    /// The whole OCI configuration of an OCI-SIF, whose tree has no `/.singularity.d` to apply it.
+    pub oci_config: Option<Vec<u8>>,
+    declared_architecture: Option<String>,
 }
 
 impl Image {
     /// Opens an image by its content. The error names the cause and the remedy.
     pub fn open(path: &Path) -> Result<Image> {
-        anyhow::bail!("cannot open {} yet", path.display())
+        let file = match Content::open(path)? {
+            Content::Bare(volume) => return Image::stack(volume, Vec::new()),
+            Content::Sif(file) => file,
+        };
+        let no_root = || {
+            let remedy = "give a data image to --bind with image-src=/, and an overlay to --overlay";
+            anyhow!("{} is a SIF with no root file system\nhint: {remedy}", path.display())
+        };
+        if let Some(root) = file.sif.root() {
+            let overlays = file.sif.objects.iter().filter(|it| it.has_role(role::OVERLAY) && it.group == root.group);
+            let image = Image::stack(file.volume(root)?, overlays.map(|it| file.volume(it)).collect::<Result<_>>()?)?;
+            let declared_architecture = file.sif.header.architecture.name().map(str::to_owned);
+            return Ok(Image { file: Some(file), declared_architecture, ..image });
+        }
+        let oci = oci_sif::open(&file)?.ok_or_else(no_root)?;
+        let mut layers = oci.layers.into_iter();
+        let image = Image::stack(layers.next().ok_or_else(no_root)?, layers.collect())?;
+        Ok(Image { file: Some(file), oci_config: Some(oci.config), declared_architecture: oci.architecture, ..image })
+    }
+
+    fn stack(root: Volume, overlays: Vec<Volume>) -> Result<Image> {
+        let path = root.path.clone();
+        ensure!(overlays.len() < MAX_LAYERS, "{} has more than {MAX_LAYERS} layers", path.display());
+        let mut tree = root.tree()?;
+        if !overlays.is_empty() {
+            let mut layers = vec![(tree.clone(), tree.root())];
+            for overlay in &overlays {
+                let (tree, top) = overlay.layer()?;
+                layers.extend(top.map(|top| (tree, top)));
+            }
+            tree = Arc::new(Merged::new(layers));
+        }
+        Ok(Image { path, root, overlays, tree, file: None, oci_config: None, declared_architecture: None })
+    }
+
+    /// OCI's name for the processor that the image is for: the declared one, or else that of its shell.
+    pub fn architecture(&self) -> Option<&str> {
+        self.declared_architecture.as_deref().or_else(|| architecture::of_programs(&*self.tree))
     }
 
     /// Refuses an image whose programs this node cannot execute.
     pub fn require_native_architecture(&self) -> Result<()> {
-        Ok(())
-    }
-}
-
-impl Volume {
-    /// The layers that `--overlay PATH` names, lowest first.
-    pub fn open_overlay(path: &Path) -> Result<Vec<Volume>> {
-        anyhow::bail!("cannot open {} yet", path.display())
-    }
-
-    /// The file system that `--bind PATH:TARGET:image-src=DIR[,id=N]` names.
-    pub fn open_data(path: &Path, _object: Option<u32>) -> Result<Volume> {
-        anyhow::bail!("cannot open {} yet", path.display())
+        match self.architecture() {
+            Some(foreign) if !architecture::runs_here(foreign) => bail!(
+                "{} is for the architecture {}, but this node is {}\n\
+                 hint: use an image for {3}; `gpurun pull --arch {3}` fetches one from a registry",
+                self.path.display(),
+                architecture::describe(foreign),
+                architecture::describe(architecture::native()),
+                architecture::native()
+            ),
+            _ => Ok(()),
+        }
     }
 
-    pub fn tree(&self) -> Result<Arc<dyn Tree>> {
-        anyhow::bail!("cannot open {} yet", self.path.display())
-    }
-
-    /// A hexadecimal key that changes whenever the content may have, even in place. A directory has none.
+    /// Like [`Volume::identity`], for the root and the overlays together.
     pub fn identity(&self) -> Option<String> {
-        None
-    }
-
-    /// A directory with this volume's content, for a node without FUSE. It is extracted once, under `node_cache`.
-    pub fn extracted(&self, _node_cache: &Path) -> Result<PathBuf> {
-        anyhow::bail!("cannot extract {} yet", self.path.display())
+        // They lie in one file, whose change time the root's identity covers.
+        self.root.identity()
     }
 }
 
-/// Where a path leads in a tree.
-pub struct Resolved {
-    /// Absolute and free of links. Components that do not exist are kept as they were.
-    pub path: PathBuf,
-    pub node: Option<NodeId>,
-}
-
-/// Follows a path as the container will: absolute links restart at the tree's root, and `..` stops there.
-pub fn resolve(_tree: &dyn Tree, path: &Path) -> std::io::Result<Resolved> {
-    Ok(Resolved { path: path.to_owned(), node: None })
-}
-
-/// The content of the regular file at `path`, if there is one. More than `limit` bytes is an error.
-pub fn read_file(_tree: &dyn Tree, _path: &Path, _limit: u64) -> std::io::Result<Option<Vec<u8>>> {
-    Ok(None)
+/// Whether `path` is one of SingularityCE's OCI-SIF files. It reads only the table of objects.
+pub fn is_oci_sif(path: &Path) -> bool {
+    matches!(Content::open(path), Ok(Content::Sif(file))
+        if file.sif.root().is_none() && file.sif.find(kind::OCI_INDEX, None).is_some())
 }

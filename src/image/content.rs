@@ -1,0 +1,122 @@
+//! Tells what a path holds by its content. Names mean nothing: workflow engines save SIFs as `.simg` and `.img`.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+
+use super::{Storage, Volume, mistakes};
+use crate::format::ext;
+use crate::format::fields::Fields;
+use crate::format::region::Region;
+use crate::format::sif::read::{self, Sif};
+use crate::format::sif::{Descriptor, file_system};
+
+/// Enough for a launch line and the superblock after it.
+const START_SIZE: u64 = 4096;
+const LAUNCH_LINE_END: &[u8] = b" run-singularity\n";
+const LAUNCH_LINE_LIMIT: usize = 2048;
+
+pub enum Content {
+    /// A directory, or a file that is one file system.
+    Bare(Volume),
+    Sif(SifFile),
+}
+
+pub struct SifFile {
+    /// Absolute.
+    pub path: PathBuf,
+    pub sif: Sif,
+}
+
+impl Content {
+    pub fn open(given: &Path) -> Result<Content> {
+        let unopened = |error| mistakes::unopened(given, &error);
+        // Opening a device or a FIFO can block or have effects, so look first.
+        let kind = given.metadata().map_err(unopened)?.file_type();
+        let path = std::path::absolute(given).map_err(unopened)?.components().collect();
+        if kind.is_dir() {
+            return Ok(Content::Bare(Volume { path, storage: Storage::Directory }));
+        } else if !kind.is_file() {
+            return Err(mistakes::special_file(given, kind));
+        }
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(given).map_err(unopened)?;
+        let whole = Region { start: 0, length: file.metadata().map_err(unopened)?.len(), file: Arc::new(file) };
+        let start = read_start(&path, &whole)?;
+
+        if read::has_magic(&start) {
+            return match Sif::read(whole) {
+                Ok(sif) => Ok(Content::Sif(SifFile { path, sif })),
+                Err(read::Error::CutShort { expected, actual }) => Err(mistakes::cut_short(given, expected, actual)),
+                Err(error) => Err(mistakes::damaged(given, error)),
+            };
+        }
+        let skipped = launch_line_length(&start);
+        let region = Region { start: skipped as u64, length: whole.length - skipped as u64, ..whole };
+        match storage(given, region, &start[skipped..])? {
+            Some(storage) => Ok(Content::Bare(Volume { path, storage })),
+            None => Err(mistakes::not_an_image(given, &start)),
+        }
+    }
+}
+
+impl SifFile {
+    /// The file system in a partition or an OCI blob.
+    pub fn volume(&self, object: &Descriptor) -> Result<Volume> {
+        let path = &self.path;
+        let declared = object.partition().map(|partition| partition.file_system);
+        if matches!(declared, Some(file_system::LUKS | file_system::GOCRYPTFS)) {
+            return Err(mistakes::encrypted(path));
+        }
+        let region = self.sif.region(object);
+        let start = read_start(path, &region)?;
+        let Some(storage) = storage(path, region, &start)? else {
+            if matches!(declared, Some(file_system::SQUASHFS | file_system::EXT3)) {
+                return Err(mistakes::damaged(path, format!("the file system in its object {} is damaged", object.id)));
+            }
+            bail!(
+                "object {} of {} is neither SquashFS nor ext3\nhint: build or pull the image again from its source",
+                object.id,
+                path.display()
+            );
+        };
+        Ok(Volume { path: path.clone(), storage })
+    }
+
+    pub fn content(&self, object: &Descriptor) -> Result<Vec<u8>> {
+        self.sif.content(object).map_err(|error| mistakes::damaged(&self.path, error))
+    }
+}
+
+pub fn read_start(path: &Path, region: &Region) -> Result<Vec<u8>> {
+    let mut start = vec![0; region.length.min(START_SIZE) as usize];
+    region.read_exact_at(&mut start, 0).map_err(|error| mistakes::damaged(path, error))?;
+    Ok(start)
+}
+
+fn launch_line_length(start: &[u8]) -> usize {
+    let line = start.split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default();
+    let is_launch_line = line.starts_with(b"#!") && line.ends_with(LAUNCH_LINE_END) && line.len() <= LAUNCH_LINE_LIMIT;
+    if is_launch_line { line.len() } else { 0 }
+}
+
+/// The file system that begins with `start`, if it is one that we read.
+fn storage(path: &Path, region: Region, start: &[u8]) -> Result<Option<Storage>> {
+    const SQUASHFS_SUPERBLOCK_SIZE: u64 = 96;
+    let (offset, length) = (region.start, region.length);
+    let (size, storage) = if start.starts_with(b"hsqs") {
+        // Older versions keep their size elsewhere, and the reader refuses them.
+        let size = if start.u16_at(28) == 4 { start.u64_at(40) } else { 0 };
+        (size.max(SQUASHFS_SUPERBLOCK_SIZE), Storage::Squashfs(region))
+    } else if let Some(size) = ext::declared_size(start) {
+        (size, Storage::Ext(region))
+    } else {
+        return Ok(None);
+    };
+    if size > length {
+        return Err(mistakes::cut_short(path, offset.saturating_add(size), offset + length));
+    }
+    Ok(Some(storage))
+}

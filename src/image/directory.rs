@@ -1,0 +1,199 @@
+//! A directory of the host as a tree.
+//!
+//! Every node is reached one name at a time from the root's descriptor, with `O_NOFOLLOW`, so that no link in the image
+//! leads onto the host.
+
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{AtFlags, OFlag, open, openat, readlinkat};
+use nix::sys::stat::{FileStat, Mode, fstat, fstatat};
+use xattr::FileExt as _;
+
+use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
+
+const ROOT: NodeId = 0;
+/// How many descriptors stay open for the next call.
+const RECENT: usize = 24;
+
+pub struct Directory {
+    root: Arc<File>,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    /// By id.
+    nodes: Vec<Node>,
+    /// By device and inode.
+    ids: HashMap<(u64, u64), NodeId>,
+    /// Directories are opened for their path alone, and files for reading.
+    recent: VecDeque<(NodeId, Arc<File>)>,
+}
+
+#[derive(Clone)]
+struct Node {
+    parent: NodeId,
+    name: Arc<OsStr>,
+    attributes: Attributes,
+}
+
+impl Directory {
+    pub fn open(path: &Path) -> io::Result<Directory> {
+        // Naming `.` makes a directory that cannot be entered fail here.
+        let root = open(&path.join("."), OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?;
+        let status = fstat(&root)?;
+        let directory = Directory { root: Arc::new(root.into()), known: Mutex::default() };
+        directory.remember(ROOT, OsStr::new("."), &status);
+        Ok(directory)
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn node(&self, id: NodeId) -> io::Result<Node> {
+        Ok(self.known().nodes.get(id as usize).ok_or(Errno::ESTALE)?.clone())
+    }
+
+    fn remember(&self, parent: NodeId, name: &OsStr, status: &FileStat) -> NodeId {
+        let Known { nodes, ids, .. } = &mut *self.known();
+        *ids.entry((status.st_dev, status.st_ino)).or_insert_with(|| {
+            nodes.push(Node { parent, name: name.into(), attributes: attributes(status) });
+            nodes.len() as NodeId - 1
+        })
+    }
+
+    fn descriptor(&self, id: NodeId) -> io::Result<Arc<File>> {
+        let mut unopened = Vec::new();
+        let mut next = id;
+        let mut file = loop {
+            if next == ROOT {
+                break self.root.clone();
+            }
+            if let Some((_, file)) = self.known().recent.iter().find(|(open, _)| *open == next) {
+                break file.clone();
+            }
+            let node = self.node(next)?;
+            unopened.push((std::mem::replace(&mut next, node.parent), node));
+        };
+        for (id, node) in unopened.into_iter().rev() {
+            let purpose = match node.attributes.kind {
+                Kind::Directory => OFlag::O_PATH | OFlag::O_DIRECTORY,
+                // It may have been replaced by a FIFO since it was looked up.
+                Kind::File => OFlag::O_RDONLY | OFlag::O_NONBLOCK,
+                _ => return Err(Errno::EINVAL.into()),
+            };
+            let flags = purpose | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+            file = Arc::new(openat(&*file, &*node.name, flags, Mode::empty())?.into());
+            let recent = &mut self.known().recent;
+            recent.truncate(RECENT - 1);
+            recent.push_front((id, file.clone()));
+        }
+        Ok(file)
+    }
+
+    fn open_listing(&self, id: NodeId) -> io::Result<File> {
+        Ok(openat(self.descriptor(id)?, ".", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())?.into())
+    }
+}
+
+impl Tree for Directory {
+    fn root(&self) -> NodeId {
+        ROOT
+    }
+
+    fn attributes(&self, id: NodeId) -> io::Result<Attributes> {
+        Ok(self.node(id)?.attributes)
+    }
+
+    fn lookup(&self, directory: NodeId, name: &OsStr) -> io::Result<Option<NodeId>> {
+        if name == "." || name == ".." || name.as_bytes().iter().any(|byte| matches!(byte, b'/' | 0)) {
+            return Ok(None);
+        }
+        match fstatat(self.descriptor(directory)?, name, AtFlags::AT_SYMLINK_NOFOLLOW) {
+            Ok(status) => Ok(Some(self.remember(directory, name, &status))),
+            Err(Errno::ENOENT | Errno::ENAMETOOLONG) => Ok(None),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn list(
+        &self,
+        directory: NodeId,
+        position: u64,
+        visit: &mut dyn FnMut(Entry) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        let mut names = Vec::new();
+        for entry in Dir::from_fd(self.open_listing(directory)?.into())? {
+            names.push(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned());
+        }
+        names.sort_unstable();
+        for (next, name) in (1..).zip(&names).skip(position as usize) {
+            let Some(id) = self.lookup(directory, name)? else { continue };
+            if visit(Entry { name, id, kind: self.attributes(id)?.kind, next }).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_link(&self, id: NodeId) -> io::Result<PathBuf> {
+        let node = self.node(id)?;
+        Ok(readlinkat(self.descriptor(node.parent)?, &*node.name)?.into())
+    }
+
+    fn read_at(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        let file = self.descriptor(id)?;
+        let mut filled = 0;
+        while filled < buffer.len() && offset <= i64::MAX as u64 - buffer.len() as u64 {
+            match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
+                0 => break,
+                count => filled += count,
+            }
+        }
+        Ok(filled)
+    }
+
+    fn xattrs(&self, id: NodeId) -> io::Result<Vec<(OsString, Vec<u8>)>> {
+        let file = match self.attributes(id)?.kind {
+            Kind::Directory => Arc::new(self.open_listing(id)?),
+            Kind::File => self.descriptor(id)?,
+            _ => return Ok(Vec::new()),
+        };
+        let names = match file.list_xattr() {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => return Ok(Vec::new()),
+            names => names?,
+        };
+        names.filter_map(|name| Some(file.get_xattr(&name).transpose()?.map(|value| (name, value)))).collect()
+    }
+}
+
+fn attributes(status: &FileStat) -> Attributes {
+    let kind = match status.st_mode & libc::S_IFMT {
+        libc::S_IFDIR => Kind::Directory,
+        libc::S_IFREG => Kind::File,
+        libc::S_IFLNK => Kind::Symlink,
+        libc::S_IFCHR => Kind::CharacterDevice,
+        libc::S_IFBLK => Kind::BlockDevice,
+        libc::S_IFIFO => Kind::Fifo,
+        _ => Kind::Socket,
+    };
+    Attributes {
+        kind,
+        permissions: (status.st_mode & 0o7777) as u16,
+        size: status.st_size as u64,
+        modified: status.st_mtime,
+        links: status.st_nlink as _,
+        device: status.st_rdev,
+    }
+}

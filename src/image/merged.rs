@@ -1,0 +1,115 @@
+//! A stack of layers as one tree, the way that overlayfs shows it to a job.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use nix::errno::Errno;
+
+use super::children;
+use super::layer::{self, Layer};
+use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
+
+/// A node of one layer, by the layer's index.
+type Part = (usize, NodeId);
+
+pub struct Merged {
+    layers: Vec<Layer>,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    /// By id: the parts that show through, highest first. Only a directory has more than one.
+    nodes: Vec<Arc<[Part]>>,
+    ids: HashMap<Part, NodeId>,
+}
+
+impl Merged {
+    /// Takes each tree with the directory in it that is the layer, lowest first.
+    pub fn new(layers: Vec<(Arc<dyn Tree>, NodeId)>) -> Merged {
+        let roots = layers.iter().map(|(_, root)| *root).enumerate().rev().collect();
+        let known = Known { nodes: vec![roots], ids: HashMap::new() };
+        Merged { layers: layers.into_iter().map(|(tree, _)| Layer(tree)).collect(), known: Mutex::new(known) }
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn parts(&self, id: NodeId) -> io::Result<Arc<[Part]>> {
+        Ok(self.known().nodes.get(id as usize).ok_or(Errno::ESTALE)?.clone())
+    }
+
+    fn top(&self, id: NodeId) -> io::Result<(&Layer, NodeId)> {
+        let (layer, id) = *self.parts(id)?.first().ok_or(Errno::ESTALE)?;
+        Ok((&self.layers[layer], id))
+    }
+}
+
+impl Tree for Merged {
+    fn root(&self) -> NodeId {
+        0
+    }
+
+    fn attributes(&self, id: NodeId) -> io::Result<Attributes> {
+        self.top(id).and_then(|(layer, id)| layer.attributes(id))
+    }
+
+    fn lookup(&self, directory: NodeId, name: &OsStr) -> io::Result<Option<NodeId>> {
+        let mut parts = Vec::new();
+        for &(index, directory) in self.parts(directory)?.iter() {
+            let layer = &self.layers[index];
+            let Some(id) = layer.lookup(directory, name)? else { continue };
+            let attributes = layer.attributes(id)?;
+            let is_directory = attributes.kind == Kind::Directory;
+            if is_directory || (parts.is_empty() && !layer::is_whiteout(&attributes)) {
+                parts.push((index, id));
+            }
+            if !is_directory || index == 0 || layer.is_opaque(id)? {
+                break;
+            }
+        }
+        let Some(&top) = parts.first() else { return Ok(None) };
+        let Known { nodes, ids } = &mut *self.known();
+        Ok(Some(*ids.entry(top).or_insert_with(|| {
+            nodes.push(parts.into());
+            nodes.len() as NodeId - 1
+        })))
+    }
+
+    fn list(
+        &self,
+        directory: NodeId,
+        position: u64,
+        visit: &mut dyn FnMut(Entry) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        let mut names = BTreeSet::new();
+        for &(index, directory) in self.parts(directory)?.iter() {
+            names.extend(children(&self.layers[index], directory)?.into_iter().map(|child| child.name));
+        }
+        for (next, name) in (1..).zip(&names).skip(position as usize) {
+            let Some(id) = self.lookup(directory, name)? else { continue };
+            if visit(Entry { name, id, kind: self.attributes(id)?.kind, next }).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_link(&self, id: NodeId) -> io::Result<PathBuf> {
+        self.top(id).and_then(|(layer, id)| layer.read_link(id))
+    }
+
+    fn read_at(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        self.top(id).and_then(|(layer, id)| layer.read_at(id, offset, buffer))
+    }
+
+    fn xattrs(&self, id: NodeId) -> io::Result<Vec<(OsString, Vec<u8>)>> {
+        let (layer, id) = self.top(id)?;
+        Ok(layer.xattrs(id)?.into_iter().filter(|(name, _)| name != layer::OPAQUE).collect())
+    }
+}

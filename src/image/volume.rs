@@ -1,0 +1,126 @@
+//! One file system of an image, an overlay or a data bind.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Result, anyhow, ensure};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::content::{self, Content};
+use super::directory::Directory;
+use super::{mistakes, oci_sif};
+use crate::format::region::Region;
+use crate::format::sif::role;
+use crate::format::tree::{Kind, NodeId, Tree};
+
+/// One file system: a directory, or a part of an image file.
+#[derive(Clone, Debug)]
+pub struct Volume {
+    /// The absolute path of the directory or image file.
+    pub path: PathBuf,
+    pub storage: Storage,
+}
+
+#[derive(Clone, Debug)]
+pub enum Storage {
+    Directory,
+    Squashfs(Region),
+    Ext(Region),
+}
+
+impl Volume {
+    /// The layers that `--overlay PATH` names, lowest first.
+    pub fn open_overlay(path: &Path) -> Result<Vec<Volume>> {
+        let file = match Content::open(path)? {
+            Content::Bare(volume) => return Ok(vec![volume]),
+            Content::Sif(file) => file,
+        };
+        let partitions: Vec<_> = file.sif.objects.iter().filter(|object| object.has_role(role::OVERLAY)).collect();
+        ensure!(
+            !partitions.is_empty(),
+            "{0} is a SIF with no overlay partition\nhint: add one with `gpurun overlay create {0}`",
+            path.display()
+        );
+        partitions.into_iter().map(|partition| file.volume(partition)).collect()
+    }
+
+    /// The file system that `--bind PATH:TARGET:image-src=DIR[,id=N]` names.
+    pub fn open_data(path: &Path, id: Option<u32>) -> Result<Volume> {
+        let file = match Content::open(path)? {
+            Content::Bare(volume) => return Ok(volume),
+            Content::Sif(file) => file,
+        };
+        if id.is_none()
+            && let Some(top) = oci_sif::open(&file)?.and_then(|mut image| image.layers.pop())
+        {
+            return Ok(top);
+        }
+        let partitions = || file.sif.objects.iter().filter(|object| object.partition().is_some());
+        let chosen = match id {
+            Some(id) => partitions().find(|object| object.id == id),
+            None => partitions().find(|object| object.has_role(role::DATA)).or_else(|| partitions().next()),
+        };
+        let ids: Vec<_> = partitions().map(|object| format!("id={}", object.id)).collect();
+        file.volume(chosen.ok_or_else(|| match id {
+            Some(id) if !ids.is_empty() => {
+                anyhow!("{} has no partition {id}\nhint: choose {}", path.display(), ids.join(" or "))
+            }
+            _ => anyhow!("{} is a SIF with no partition\nhint: bind a SquashFS or ext3 image", path.display()),
+        })?)
+    }
+
+    pub fn region(&self) -> Option<&Region> {
+        match &self.storage {
+            Storage::Directory => None,
+            Storage::Squashfs(region) | Storage::Ext(region) => Some(region),
+        }
+    }
+
+    pub fn tree(&self) -> Result<Arc<dyn Tree>> {
+        let path = &self.path;
+        Ok(match &self.storage {
+            Storage::Directory => Arc::new(Directory::open(path).map_err(|error| mistakes::unopened(path, &error))?),
+            _ => anyhow::bail!("cannot read {} yet", path.display()),
+        })
+    }
+
+    /// The tree, and the directory in it that an overlay lays over the image: the root of a SquashFS, and otherwise
+    /// `upper/` if there is one.
+    pub(super) fn layer(&self) -> Result<(Arc<dyn Tree>, Option<NodeId>)> {
+        let tree = self.tree()?;
+        let root = match self.storage {
+            Storage::Squashfs(_) => Some(tree.root()),
+            _ => super::find(&*tree, Path::new("upper"), Kind::Directory)
+                .map_err(|error| mistakes::damaged(&self.path, error))?,
+        };
+        Ok((tree, root))
+    }
+
+    /// A hexadecimal key that changes whenever the content may have, even in place. A directory has none.
+    ///
+    /// It rests on the file's change time, which no user can set. It leaves out the path and the device number, which
+    /// differ between the nodes that share a file.
+    pub fn identity(&self) -> Option<String> {
+        let region = self.region()?;
+        let status = region.file.metadata().ok()?;
+        let mut hash = Xxh3::new();
+        for number in [status.ino(), status.size(), region.start, region.length] {
+            hash.update(&number.to_le_bytes());
+        }
+        for time in [status.mtime(), status.mtime_nsec(), status.ctime(), status.ctime_nsec()] {
+            hash.update(&time.to_le_bytes());
+        }
+        // Lustre keeps whole seconds, so a file this new can change again unseen. What is learnt now must not last.
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).ok()?.as_secs();
+        hash.update(&[u8::from(status.ctime_nsec() == 0 && now.abs_diff(status.ctime() as u64) < 2)]);
+        hash.update(&content::read_start(&self.path, region).ok()?);
+        Some(format!("{:032x}", hash.digest128()))
+    }
+
+    /// A directory with this volume's content, for a node without FUSE. It is extracted once, under `node_cache`.
+    pub fn extracted(&self, _node_cache: &Path) -> Result<PathBuf> {
+        anyhow::bail!("cannot extract {} yet", self.path.display())
+    }
+}
