@@ -1,1 +1,3 @@
-//! Whether an image's CUDA code runs on a driver and a GPU, and why.
+//! Whether an image runs on a driver and a GPU, and why.
+
+pub mod gate;
