@@ -1,1 +1,4 @@
-//! Tests: server.
+//! The SquashFS reader and the image server.
+
+mod reader;
+mod sample;

@@ -1,1 +1,169 @@
-//! Reads SquashFS lazily.
+//! Reads SquashFS lazily: opening costs one read, and memory is bounded whatever the image holds.
+//!
+//! It is written by hand because the crates for the format parse every inode when they open an image, and a launch has
+//! a few milliseconds. A node's id is the reference to its inode, so there is no table of nodes.
+
+mod cache;
+mod directory;
+mod file;
+mod inode;
+mod metadata;
+mod source;
+mod superblock;
+mod xattr;
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::ops::{ControlFlow, Deref, Range};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use self::cache::Cache;
+use self::inode::Body;
+use self::source::Source;
+use self::superblock::Superblock;
+use crate::format::codec::Codec;
+use crate::format::region::Region;
+use crate::format::tree::{Attributes, Entry, NodeId, Tree};
+
+const DEFAULT_MEMORY: usize = 32 << 20;
+
+pub struct Squashfs {
+    superblock: Superblock,
+    source: Source,
+    tables: Cache<metadata::Block>,
+    indexes: Cache<Vec<directory::Signpost>>,
+    milestones: Cache<Vec<file::Milestone>>,
+    blocks: Cache<Vec<u8>>,
+    hole: OnceLock<Arc<Vec<u8>>>,
+    shelf: Option<Arc<dyn Shelf>>,
+}
+
+/// A place outside memory that keeps decompressed blocks, by their position in the file system.
+pub trait Shelf: Send + Sync {
+    fn take(&self, position: u64) -> Option<Vec<u8>>;
+
+    fn offer(&self, position: u64, block: &Arc<Vec<u8>>);
+}
+
+/// Bytes within a shared block.
+pub struct Piece {
+    block: Arc<Vec<u8>>,
+    range: Range<usize>,
+}
+
+impl Deref for Piece {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.block[self.range.clone()]
+    }
+}
+
+impl From<Vec<u8>> for Piece {
+    fn from(bytes: Vec<u8>) -> Piece {
+        Piece { range: 0..bytes.len(), block: Arc::new(bytes) }
+    }
+}
+
+impl Squashfs {
+    /// A file system that is cut short gives `UnexpectedEof`, and one of another version `Unsupported`.
+    pub fn open(region: Region) -> io::Result<Squashfs> {
+        Squashfs::open_with(region, DEFAULT_MEMORY, None)
+    }
+
+    /// Opens a file system whose caches hold `memory` bytes in all.
+    pub fn open_with(region: Region, memory: usize, shelf: Option<Arc<dyn Shelf>>) -> io::Result<Squashfs> {
+        let share = |sixteenths: usize| memory / 16 * sixteenths;
+        let mut source = Source::open(region, share(5))?;
+        let superblock = Superblock::parse(source.header())?;
+        source.limit(superblock.bytes_used)?;
+        Ok(Squashfs {
+            superblock,
+            source,
+            tables: Cache::new(share(2), |block| block.bytes.capacity()),
+            indexes: Cache::new(share(1) / 2, |index| {
+                index.iter().map(|signpost| size_of_val(signpost) + signpost.first_name.len()).sum()
+            }),
+            milestones: Cache::new(share(1) / 2, |milestones| size_of_val(milestones.as_slice())),
+            blocks: Cache::new(share(8), Vec::capacity),
+            hole: OnceLock::new(),
+            shelf,
+        })
+    }
+
+    pub fn codec(&self) -> Codec {
+        self.superblock.codec
+    }
+
+    pub fn block_size(&self) -> u32 {
+        self.superblock.block_size
+    }
+
+    /// The bytes that the file system takes, without its padding.
+    pub fn size(&self) -> u64 {
+        self.superblock.bytes_used
+    }
+
+    /// Whether reads of the image file take milliseconds.
+    pub fn is_on_slow_storage(&self) -> bool {
+        self.source.is_slow()
+    }
+
+    /// Empties the caches.
+    pub fn forget(&self) {
+        self.source.forget();
+        self.tables.clear();
+        self.indexes.clear();
+        self.milestones.clear();
+        self.blocks.clear();
+    }
+}
+
+impl Tree for Squashfs {
+    fn root(&self) -> NodeId {
+        self.superblock.root
+    }
+
+    fn attributes(&self, id: NodeId) -> io::Result<Attributes> {
+        Ok(self.inode(id)?.attributes)
+    }
+
+    fn lookup(&self, directory: NodeId, name: &OsStr) -> io::Result<Option<NodeId>> {
+        self.find_entry(directory, name)
+    }
+
+    fn list(
+        &self,
+        directory: NodeId,
+        position: u64,
+        visit: &mut dyn FnMut(Entry) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        self.list_entries(directory, position, visit)
+    }
+
+    fn read_link(&self, id: NodeId) -> io::Result<PathBuf> {
+        match self.inode(id)?.body {
+            Body::Symlink(target) => Ok(OsString::from_vec(target).into()),
+            _ => Err(damaged("an inode is not a symbolic link")),
+        }
+    }
+
+    fn read_at(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut filled = 0;
+        self.read_pieces(id, offset, buffer.len(), &mut |piece| {
+            buffer[filled..filled + piece.len()].copy_from_slice(&piece);
+            filled += piece.len();
+        })?;
+        Ok(filled)
+    }
+
+    fn xattrs(&self, id: NodeId) -> io::Result<Vec<(OsString, Vec<u8>)>> {
+        self.inode(id)?.xattrs.map_or(Ok(Vec::new()), |index| self.xattr_set(index))
+    }
+}
+
+fn damaged(cause: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause.into())
+}

@@ -1,0 +1,116 @@
+//! A bounded cache that many threads share. Of those that miss one key together, one loads it and the others wait.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// What an entry costs beside its value, so that tiny values are bounded too.
+const OVERHEAD: usize = 256;
+
+pub struct Cache<V> {
+    budget: usize,
+    weigh: fn(&V) -> usize,
+    state: Mutex<State<V>>,
+}
+
+struct State<V> {
+    slots: HashMap<u64, Slot<V>>,
+    /// The loaded keys and their weights, oldest first.
+    queue: VecDeque<(u64, usize)>,
+    weight: usize,
+}
+
+struct Slot<V> {
+    value: Arc<Mutex<Option<Arc<V>>>>,
+    /// Spares the entry once when its turn to be evicted comes.
+    was_reused: bool,
+}
+
+impl<V> Default for State<V> {
+    fn default() -> Self {
+        State { slots: HashMap::new(), queue: VecDeque::new(), weight: 0 }
+    }
+}
+
+impl<V> Cache<V> {
+    pub fn new(budget: usize, weigh: fn(&V) -> usize) -> Self {
+        Cache { budget, weigh, state: Mutex::default() }
+    }
+
+    pub fn get(&self, key: u64, load: impl FnOnce() -> io::Result<V>) -> io::Result<Arc<V>> {
+        let shared = {
+            let mut state = lock(&self.state);
+            let slot = state.slots.entry(key).and_modify(|slot| slot.was_reused = true);
+            slot.or_insert_with(|| Slot { value: Arc::default(), was_reused: false }).value.clone()
+        };
+        let mut value = lock(&shared);
+        if let Some(value) = &*value {
+            return Ok(value.clone());
+        }
+        let loaded = Arc::new(load().inspect_err(|_| drop(lock(&self.state).slots.remove(&key)))?);
+        *value = Some(loaded.clone());
+        drop(value);
+        self.admit(key, (self.weigh)(&loaded) + OVERHEAD);
+        Ok(loaded)
+    }
+
+    fn admit(&self, key: u64, weight: usize) {
+        let mut state = lock(&self.state);
+        state.weight += weight;
+        while state.weight > self.budget
+            && let Some((oldest, its_weight)) = state.queue.pop_front()
+        {
+            if state.slots.get_mut(&oldest).is_some_and(|slot| std::mem::take(&mut slot.was_reused)) {
+                state.queue.push_back((oldest, its_weight));
+            } else {
+                state.slots.remove(&oldest);
+                state.weight -= its_weight;
+            }
+        }
+        state.queue.push_back((key, weight));
+    }
+
+    pub fn clear(&self) {
+        *lock(&self.state) = State::default();
+    }
+}
+
+/// A loader that panicked left its slot empty, which is a valid state.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn an_entry_in_use_outlives_newer_ones_and_the_budget_holds() {
+        let cache = Cache::<u64>::new(4 * OVERHEAD, |_| 0);
+        for key in 1..100 {
+            assert_eq!(*cache.get(0, || Ok(key)).unwrap(), 1);
+            cache.get(key, || Ok(key)).unwrap();
+            assert!(lock(&cache.state).slots.len() <= 4);
+        }
+    }
+
+    #[test]
+    fn threads_that_miss_together_load_once() {
+        let (cache, loads) = (Cache::<usize>::new(1 << 20, |_| 0), AtomicUsize::new(0));
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| cache.get(1, || Ok(loads.fetch_add(1, Ordering::Relaxed))).unwrap());
+            }
+        });
+        assert_eq!(loads.into_inner(), 1);
+    }
+
+    #[test]
+    fn a_failure_is_not_kept() {
+        let cache = Cache::<u8>::new(1 << 20, |_| 0);
+        assert!(cache.get(1, || Err(io::Error::other("no"))).is_err());
+        assert_eq!(*cache.get(1, || Ok(5)).unwrap(), 5);
+    }
+}

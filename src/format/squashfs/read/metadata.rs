@@ -1,0 +1,126 @@
+//! The tables: streams of bytes stored as blocks of 8 KiB, each behind a two-byte header.
+
+use std::io;
+use std::sync::Arc;
+
+use super::source::TABLES;
+use super::{Squashfs, damaged};
+
+pub const BLOCK_SIZE: usize = 8192;
+const UNCOMPRESSED: u16 = 1 << 15;
+
+pub struct Block {
+    pub bytes: Vec<u8>,
+    next: u64,
+}
+
+/// A byte of a table: where its block lies in the file system, and its offset within the block's content.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub block: u64,
+    pub offset: usize,
+}
+
+impl Place {
+    /// Decodes the 48-bit form that is relative to a table.
+    pub fn from_reference(table: u64, reference: u64) -> Place {
+        Place { block: table.saturating_add(reference >> 16), offset: (reference & 0xffff) as usize }
+    }
+}
+
+pub struct Cursor<'a> {
+    image: &'a Squashfs,
+    block: Arc<Block>,
+    place: Place,
+}
+
+impl Squashfs {
+    pub(super) fn cursor(&self, place: Place) -> io::Result<Cursor<'_>> {
+        let block = self.tables.get(place.block, || self.load_table_block(place.block))?;
+        if place.offset > block.bytes.len() {
+            return Err(damaged("an offset points outside its table"));
+        }
+        Ok(Cursor { image: self, block, place })
+    }
+
+    /// Finds a fixed-size record in a table whose blocks are listed at `list`.
+    pub(super) fn record(&self, list: u64, index: u32, size: usize) -> io::Result<Cursor<'_>> {
+        let at = index as usize * size;
+        let block = self.stored_u64(list.saturating_add((at / BLOCK_SIZE * 8) as u64))?;
+        self.cursor(Place { block, offset: at % BLOCK_SIZE })
+    }
+
+    /// A number that lies outside any block.
+    pub(super) fn stored_u64(&self, position: u64) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        bytes.copy_from_slice(&self.source.read(position, 8, TABLES)?);
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    fn load_table_block(&self, position: u64) -> io::Result<Block> {
+        let header = self.source.read(position, 2, TABLES)?;
+        let header = u16::from_le_bytes([header[0], header[1]]);
+        let length = usize::from(header & !UNCOMPRESSED);
+        let stored = self.source.read(position + 2, length, TABLES)?;
+        let bytes = match header & UNCOMPRESSED {
+            0 => self.superblock.codec.decompress(&stored, BLOCK_SIZE)?,
+            _ => stored.to_vec(),
+        };
+        if !(1..=BLOCK_SIZE).contains(&bytes.len()) {
+            return Err(damaged("a block of a table has an impossible size"));
+        }
+        Ok(Block { bytes, next: position + 2 + length as u64 })
+    }
+}
+
+impl Cursor<'_> {
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
+    pub fn fill(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
+        while !buffer.is_empty() {
+            if self.place.offset == self.block.bytes.len() {
+                *self = self.image.cursor(Place { block: self.block.next, offset: 0 })?;
+            }
+            let available = &self.block.bytes[self.place.offset..];
+            let (now, later) = buffer.split_at_mut(available.len().min(buffer.len()));
+            now.copy_from_slice(&available[..now.len()]);
+            self.place.offset += now.len();
+            buffer = later;
+        }
+        Ok(())
+    }
+
+    /// Reads `length` bytes of `what`, which must not exceed `limit`.
+    pub fn bytes(&mut self, length: u64, limit: usize, what: &str) -> io::Result<Vec<u8>> {
+        if length > limit as u64 {
+            return Err(damaged(format!("{what} has {length} bytes, and the limit is {limit}")));
+        }
+        let mut bytes = vec![0; length as usize];
+        self.fill(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        if let Some(array) = self.block.bytes[self.place.offset..].first_chunk() {
+            self.place.offset += N;
+            return Ok(*array);
+        }
+        let mut array = [0; N];
+        self.fill(&mut array)?;
+        Ok(array)
+    }
+
+    pub fn u16(&mut self) -> io::Result<u16> {
+        self.array().map(u16::from_le_bytes)
+    }
+
+    pub fn u32(&mut self) -> io::Result<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    pub fn u64(&mut self) -> io::Result<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+}

@@ -1,0 +1,131 @@
+//! Reads the image file in aligned windows, and notices when it is changed under a running job.
+//!
+//! On Lustre and NFS a request costs milliseconds whatever its size, so the windows widen once reads prove slow.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::cache::Cache;
+use super::{Piece, damaged, superblock};
+use crate::format::region::Region;
+
+const SLOW_READ: Duration = Duration::from_millis(1);
+/// One slow read may be a thread that lost its CPU. This many in a row are the storage.
+const SLOW_STREAK: u32 = 3;
+
+/// Window sizes for fast and for slow storage.
+#[derive(Clone, Copy)]
+pub struct Widths(u64, u64);
+
+pub const TABLES: Widths = Widths(32 << 10, 512 << 10);
+pub const DATA: Widths = Widths(256 << 10, 2 << 20);
+
+/// The size and modification time of the file. The change time would also move when the file is renamed or unlinked.
+type Stamp = (u64, i64, i64);
+
+pub struct Source {
+    region: Region,
+    header: [u8; superblock::SIZE],
+    stamp: Stamp,
+    was_touched: AtomicBool,
+    slow_reads: AtomicU32,
+    windows: Cache<Vec<u8>>,
+}
+
+impl Source {
+    pub fn open(region: Region, budget: usize) -> io::Result<Source> {
+        let stamp = stamp(&region)?;
+        let region = Region { length: region.length.min(stamp.0.saturating_sub(region.start)), ..region };
+        let mut header = [0; superblock::SIZE];
+        if region.length < header.len() as u64 {
+            return Err(cut_short(header.len() as u64, region.length));
+        }
+        region.read_exact_at(&mut header, 0)?;
+        let windows = Cache::new(budget, Vec::len);
+        Ok(Source { region, header, stamp, was_touched: false.into(), slow_reads: 0.into(), windows })
+    }
+
+    pub fn header(&self) -> &[u8; superblock::SIZE] {
+        &self.header
+    }
+
+    /// Keeps later reads within the first `length` bytes, all of which must exist.
+    pub fn limit(&mut self, length: u64) -> io::Result<()> {
+        if length > self.region.length {
+            return Err(cut_short(length, self.region.length));
+        }
+        self.region.length = length;
+        Ok(())
+    }
+
+    pub fn was_touched(&self) -> bool {
+        self.was_touched.load(Relaxed)
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.slow_reads.load(Relaxed) >= SLOW_STREAK
+    }
+
+    pub fn forget(&self) {
+        self.windows.clear();
+    }
+
+    pub fn read(&self, position: u64, length: usize, widths: Widths) -> io::Result<Piece> {
+        let end = position.checked_add(length as u64).filter(|&end| end <= self.region.length);
+        let end = end.ok_or_else(|| damaged("an offset points outside the file system"))?;
+        let width = if self.is_slow() { widths.1 } else { widths.0 };
+        let mut joined = Vec::new();
+        for start in (position / width * width..end).step_by(width as usize) {
+            // The low bits of an aligned start are free to tell the widths apart.
+            let window = self.windows.get(start | u64::from(width.ilog2()), || self.fetch(start, width))?;
+            let range = position.saturating_sub(start) as usize..(end - start).min(width) as usize;
+            if range.len() == length {
+                return Ok(Piece { block: window, range });
+            }
+            joined.reserve_exact(length - joined.len());
+            joined.extend_from_slice(&window[range]);
+        }
+        Ok(Piece { block: Arc::new(joined), range: 0..length })
+    }
+
+    fn fetch(&self, start: u64, width: u64) -> io::Result<Vec<u8>> {
+        let mut window = vec![0; width.min(self.region.length - start) as usize];
+        let began = Instant::now();
+        let outcome = self.region.read_exact_at(&mut window, start);
+        let is_slow = began.elapsed() > SLOW_READ;
+        let _ = self.slow_reads.fetch_update(Relaxed, Relaxed, |streak| {
+            (streak < SLOW_STREAK).then_some(if is_slow { streak + 1 } else { 0 })
+        });
+        self.require_same_content()?;
+        outcome.map(|()| window)
+    }
+
+    /// A file that was only touched, as people do to escape a purge, still has its superblock and goes on working.
+    fn require_same_content(&self) -> io::Result<()> {
+        let now = stamp(&self.region)?;
+        if now == self.stamp {
+            return Ok(());
+        }
+        self.was_touched.store(true, Relaxed);
+        if now.0 < self.region.start + self.region.length {
+            return Err(damaged("the file was cut short or overwritten while in use"));
+        }
+        let mut header = [0; superblock::SIZE];
+        self.region.read_exact_at(&mut header, 0)?;
+        if header == self.header { Ok(()) } else { Err(damaged("the file was overwritten while in use")) }
+    }
+}
+
+fn stamp(region: &Region) -> io::Result<Stamp> {
+    let metadata = region.file.metadata()?;
+    let size = if metadata.is_file() { metadata.len() } else { u64::MAX };
+    Ok((size, metadata.mtime(), metadata.mtime_nsec()))
+}
+
+fn cut_short(expected: u64, actual: u64) -> io::Error {
+    let text = format!("the file system is cut short: it should have {expected} bytes, but has {actual}");
+    io::Error::new(io::ErrorKind::UnexpectedEof, text)
+}
