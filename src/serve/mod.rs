@@ -1,14 +1,33 @@
 //! Serves image file systems over FUSE, from a process of its own.
 
+mod answers;
+mod complaint;
+mod lifetime;
+mod process;
+mod protocol;
+mod resources;
+mod session;
+mod stubs;
+
 use std::ffi::OsString;
-use std::os::fd::RawFd;
+use std::fs::File;
+use std::io::{self, PipeWriter, Write};
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use nix::unistd::Pid;
+use anyhow::{Context, Result};
+use nix::mount::{MsFlags, mount};
+use nix::unistd::{Pid, getegid, geteuid};
 
+use self::process::Opened;
+pub use self::stubs::Stub;
 use crate::image::Volume;
 use crate::request::settings::Settings;
+use crate::sys::process::detach;
+
+const DEVICE: &str = "/dev/fuse";
+/// The launcher's last word to the server. Each earlier one is the index of an export that it has mounted.
+const RELEASED: u16 = u16::MAX;
 
 /// One file system to serve.
 pub struct Export {
@@ -19,13 +38,8 @@ pub struct Export {
     pub is_layer: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stub {
-    pub path: PathBuf,
-    pub is_directory: bool,
-}
-
-/// Work that runs on a thread of the server's process. The process ends when this has returned and every mount is gone.
+/// Work that runs on a thread of the server's process, from [`Server::release`] on. The process ends when this has
+/// returned and every mount is gone.
 pub struct Companion {
     /// The descriptors that `run` owns.
     pub descriptors: Vec<RawFd>,
@@ -37,37 +51,80 @@ pub struct Control;
 
 impl Control {
     /// Lets the server use the CPUs of a rank that has joined.
-    pub fn welcome(&self, _rank: Pid) {}
+    pub fn welcome(&self, rank: Pid) {
+        resources::add_cpus_of(rank);
+    }
 }
 
 /// The launcher's handle on a server whose file systems are not all mounted. If it is dropped, the server exits.
-pub struct Server;
+pub struct Server {
+    /// Each export's image, and its device until it is mounted.
+    exports: Vec<(PathBuf, Option<File>)>,
+    news: PipeWriter,
+    options: String,
+}
 
 /// Whether `/dev/fuse` can be opened.
 pub fn is_available() -> bool {
-    false
+    open_device().is_ok()
+}
+
+fn open_device() -> io::Result<File> {
+    File::options().read(true).write(true).open(DEVICE)
+}
+
+/// Whether this user namespace maps more than the caller, as the host's own does.
+fn has_many_users() -> bool {
+    std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.split_whitespace().skip(2).eq(["1"]))
 }
 
 impl Server {
     /// Opens `/dev/fuse` and detaches the server. Call it in the container's user namespace and the host's mount
-    /// namespace. `exports` may be empty. `workload` is the command, which keys what is learnt about the image.
+    /// namespace. `exports` may be empty.
     pub fn start(
-        _exports: Vec<Export>,
+        exports: Vec<Export>,
         _workload: &[OsString],
         _settings: &Settings,
-        _companion: Option<Companion>,
+        companion: Option<Companion>,
     ) -> Result<Server> {
-        anyhow::bail!("cannot serve images yet")
+        let (listener, news) = io::pipe().context("cannot start the image server")?;
+        let mut keep = vec![listener.as_raw_fd()];
+        keep.extend(companion.iter().flat_map(|companion| &companion.descriptors));
+        let memory = resources::cache_memory() / exports.len().max(1);
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for export in exports {
+            let device = open_device().with_context(|| format!("cannot open {DEVICE}"))?;
+            keep.push(device.as_raw_fd());
+            keep.extend(export.volume.region().map(|region| region.file.as_raw_fd()));
+            ours.push((export.volume.path.clone(), Some(device.try_clone()?)));
+            theirs.push((Opened::new(export, memory)?, device));
+        }
+        detach(&keep, move || process::run(theirs, listener, companion)).context("cannot start the image server")?;
+        // Root's job may change its user. For anyone else the option would shut out their own tools on the host.
+        let others = if geteuid().is_root() && has_many_users() { ",allow_other" } else { "" };
+        let options = format!("rootmode=40000,user_id={},group_id={}{others}", geteuid(), getegid());
+        Ok(Server { exports: ours, news, options })
     }
 
     /// Mounts export `index` on the directory `at`. The mount answers requests when this returns.
-    pub fn mount(&mut self, _index: usize, _at: &Path) -> Result<()> {
-        Ok(())
+    pub fn mount(&mut self, index: usize, at: &Path) -> Result<()> {
+        let (image, device) = &mut self.exports[index];
+        let failed = || format!("cannot mount {}", image.display());
+        let device = device.take().with_context(failed)?;
+        let options = format!("fd={},{}", device.as_raw_fd(), self.options);
+        let flags = MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+        mount(Some("gpurun"), at, Some("fuse.gpurun"), flags, Some(options.as_str()))
+            .map_err(io::Error::from)
+            .with_context(failed)?;
+        // Whoever waits on a mount while holding its device waits for ever if the server has died.
+        drop(device);
+        self.news.write_all(&(index as u16).to_ne_bytes()).with_context(failed)?;
+        // The root has no permission bits until it is first examined, and overlayfs would copy that.
+        at.metadata().map(drop).with_context(failed)
     }
 
-    /// Lets go of `/dev/fuse`, once every export is mounted, and starts to prefetch what the command read last time.
-    /// At this point `/` is a staging area with no `/proc` or `/dev`, and the mounts are still where they were made.
-    pub fn release(self) -> Result<()> {
-        Ok(())
+    /// Tells the server that every export is mounted.
+    pub fn release(mut self) -> Result<()> {
+        self.news.write_all(&RELEASED.to_ne_bytes()).context("the image server has ended")
     }
 }

@@ -106,6 +106,10 @@ impl Squashfs {
         self.superblock.bytes_used
     }
 
+    pub fn has_xattrs(&self) -> bool {
+        self.superblock.xattr_table.is_some()
+    }
+
     /// Whether reads of the image file take milliseconds.
     pub fn is_on_slow_storage(&self) -> bool {
         self.source.is_slow()

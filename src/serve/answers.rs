@@ -1,0 +1,175 @@
+//! Answers the kernel's requests from a tree, so that it asks as seldom as it can.
+
+use std::ffi::OsStr;
+use std::io;
+use std::ops::ControlFlow;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use nix::errno::Errno;
+
+use super::protocol::{Body, Node, Operation, ROOT, Request, feature};
+use super::stubs::Stubbed;
+use crate::format::squashfs::read::{Piece, Squashfs};
+use crate::format::tree::{Entry, Kind, NodeId, Tree};
+
+const WANTED: u32 = feature::ASYNC_READ
+    | feature::ASYNC_DIO
+    | feature::READDIRPLUS
+    | feature::READDIRPLUS_AUTO
+    | feature::PARALLEL_DIROPS
+    | feature::MAX_PAGES
+    | feature::CACHE_SYMLINKS
+    | feature::NO_OPEN
+    | feature::NO_OPENDIR;
+
+/// `.` and `..` take the first positions of a listing.
+const DOTS: [&str; 2] = [".", ".."];
+
+pub struct Filesystem {
+    pub tree: Stubbed,
+    /// The same tree where it is SquashFS, whose blocks go to the kernel without a copy.
+    pub squashfs: Option<Arc<Squashfs>>,
+    pub has_xattrs: bool,
+    pub size: u64,
+    /// Every file is the caller's: overlayfs cannot copy up one whose owner is not mapped.
+    pub owner: (u32, u32),
+    pub features: AtomicU32,
+}
+
+#[derive(Default)]
+pub struct Reply {
+    pub body: Body,
+    /// File content, which follows the body.
+    pub pieces: Vec<Piece>,
+}
+
+pub enum Failure {
+    Refused(Errno),
+    /// The image could not be read.
+    Unreadable(io::Error),
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Failure {
+        Failure::Unreadable(error)
+    }
+}
+
+/// Told of each name that the kernel learns: the parent's number, the name and the node.
+pub type Witness<'a> = &'a mut dyn FnMut(u64, &OsStr, &Node);
+
+impl Filesystem {
+    pub fn answer(&self, request: &Request, reply: &mut Reply, witness: Witness) -> Result<(), Failure> {
+        let id = if request.node == ROOT { self.tree.root() } else { request.node.wrapping_sub(ROOT + 1) };
+        let body = &mut reply.body;
+        // The kernel remembers `ENOSYS`, and does not ask again.
+        let needless = Err(Failure::Refused(Errno::ENOSYS));
+        let has = |feature: u32| self.features.load(Relaxed) & feature != 0;
+        match request.operation {
+            Operation::Init { read_ahead, offered } => {
+                self.features.store(offered & WANTED, Relaxed);
+                body.init(read_ahead, offered & WANTED);
+            }
+            Operation::Lookup(name) => {
+                let node = self.tree.lookup(id, name)?.map(|child| self.node(child)).transpose()?;
+                node.iter().for_each(|node| witness(request.node, name, node));
+                body.entry(node.as_ref());
+            }
+            Operation::GetAttributes => body.attributes(&self.node(id)?),
+            // With `ENOSYS` here, `test -x` would hold for every file.
+            Operation::Access { mask } => {
+                let found = self.tree.attributes(id)?;
+                if mask & libc::X_OK as u32 != 0 && found.kind != Kind::Directory && found.permissions & 0o111 == 0 {
+                    return Err(Failure::Refused(Errno::EACCES));
+                }
+            }
+            Operation::ReadLink => body.0.extend(self.tree.read_link(id)?.into_os_string().into_vec()),
+            Operation::Open if has(feature::NO_OPEN) => return needless,
+            Operation::OpenDirectory if has(feature::NO_OPENDIR) => return needless,
+            Operation::Open | Operation::OpenDirectory => body.opened(),
+            Operation::Read { offset, size } => self.read(id, offset, size as usize, reply)?,
+            Operation::List { position, size, with_attributes } => {
+                self.list(id, position, size as usize, body, with_attributes.then_some(witness))?;
+            }
+            Operation::GetXattr { .. } if !self.has_xattrs => return needless,
+            Operation::GetXattr { name, size } => {
+                let found = self.tree.xattrs(id)?.into_iter().find(|(key, _)| key == name);
+                sized(found.ok_or(Failure::Refused(Errno::ENODATA))?.1, size, body)?;
+            }
+            Operation::ListXattrs { size } => {
+                let xattrs = self.tree.xattrs(id)?;
+                // Without privilege these cannot be read, and `cp -a` would fail on a name that it was shown.
+                let names =
+                    xattrs.iter().map(|(name, _)| name.as_bytes()).filter(|name| !name.starts_with(b"trusted."));
+                sized(names.flat_map(|name| [name, b"\0"].concat()).collect(), size, body)?;
+            }
+            Operation::Statistics => body.statistics(self.size),
+            Operation::Ioctl => return Err(Failure::Refused(Errno::ENOTTY)),
+            Operation::Release | Operation::Notice => {}
+            Operation::Other => return needless,
+        }
+        Ok(())
+    }
+
+    fn number(&self, id: NodeId) -> u64 {
+        if id == self.tree.root() { ROOT } else { id + ROOT + 1 }
+    }
+
+    fn node(&self, id: NodeId) -> io::Result<Node> {
+        Ok(Node { number: self.number(id), attributes: self.tree.attributes(id)?, owner: self.owner })
+    }
+
+    fn read(&self, id: NodeId, offset: u64, size: usize, reply: &mut Reply) -> io::Result<()> {
+        if let Some(squashfs) = self.squashfs.as_ref().filter(|_| !self.tree.is_stub(id)) {
+            return squashfs.read_pieces(id, offset, size, &mut |piece| reply.pieces.push(piece));
+        }
+        let mut content = vec![0; size];
+        let length = self.tree.read_at(id, offset, &mut content)?;
+        content.truncate(length);
+        reply.pieces.push(content.into());
+        Ok(())
+    }
+
+    /// With a witness, each name comes with its attributes.
+    fn list(
+        &self,
+        id: NodeId,
+        position: u64,
+        size: usize,
+        body: &mut Body,
+        mut witness: Option<Witness>,
+    ) -> io::Result<()> {
+        let mut add = |entry: Entry, is_dot: bool| {
+            if body.0.len() + Body::listed_size(entry.name, witness.is_some()) > size {
+                return ControlFlow::Break(());
+            }
+            if let Some(witness) = &mut witness {
+                // A damaged inode is listed without attributes, and fails when it is looked up.
+                let node = if is_dot { None } else { self.node(entry.id).ok() };
+                node.iter().for_each(|node| witness(self.number(id), entry.name, node));
+                body.entry(node.as_ref());
+            }
+            body.listed(entry.name, self.number(entry.id), entry.kind, entry.next);
+            ControlFlow::Continue(())
+        };
+        for (next, name) in (1..).zip(DOTS).skip(position as usize) {
+            let _ = add(Entry { name: name.as_ref(), id, kind: Kind::Directory, next }, true);
+        }
+        let shift = DOTS.len() as u64;
+        self.tree.list(id, position.saturating_sub(shift), &mut |entry| {
+            add(Entry { next: entry.next + shift, ..entry }, false)
+        })
+    }
+}
+
+/// The caller of an attribute call first asks for the size alone, by offering no room.
+fn sized(bytes: Vec<u8>, room: u32, body: &mut Body) -> Result<(), Failure> {
+    match room as usize {
+        0 => body.xattr_size(bytes.len()),
+        room if room < bytes.len() => return Err(Failure::Refused(Errno::ERANGE)),
+        _ => body.0.extend(bytes),
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! What the job allows the server: CPUs, by affinity and by the control group's quota, and memory.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+
+/// For the caches of all exports together. The rest of the server's 128 MiB is for buffers, names and profiles.
+const CACHE_MEMORY: u64 = 32 << 20;
+/// Fixed, because `ulimit -s` may be anything.
+const STACK_SIZE: usize = 256 << 10;
+
+/// Zero until it is known.
+static CPUS: AtomicUsize = AtomicUsize::new(0);
+
+pub fn cpus() -> usize {
+    if CPUS.load(Relaxed) == 0 {
+        // The standard library reads both the affinity and the quota, of either version of control groups.
+        CPUS.store(std::thread::available_parallelism().map_or(1, usize::from), Relaxed);
+    }
+    CPUS.load(Relaxed)
+}
+
+/// Lets every thread of the server use the CPUs of `rank` too. It starts with the first rank's, often a single core.
+pub fn add_cpus_of(rank: Pid) {
+    let (Ok(mut ours), Ok(theirs)) = (sched_getaffinity(Pid::this()), sched_getaffinity(rank)) else { return };
+    let before = ours;
+    for cpu in (0..CpuSet::count()).filter(|&cpu| theirs.is_set(cpu) == Ok(true)) {
+        let _ = ours.set(cpu);
+    }
+    if ours == before {
+        return;
+    }
+    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    for thread in threads.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        let _ = sched_setaffinity(Pid::from_raw(thread), &ours);
+    }
+    CPUS.store(0, Relaxed);
+}
+
+pub fn cache_memory() -> usize {
+    let address_space = getrlimit(Resource::RLIMIT_AS).map_or(u64::MAX, |(_, hard)| hard);
+    CACHE_MEMORY.min(address_space / 16) as usize
+}
+
+/// The job's soft limits are meant for its command. A server that hit one would take the image away.
+pub fn lift_soft_limits() {
+    for resource in [Resource::RLIMIT_AS, Resource::RLIMIT_DATA, Resource::RLIMIT_CPU, Resource::RLIMIT_NOFILE] {
+        let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
+    }
+}
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().name(name.into()).stack_size(STACK_SIZE).spawn(work).map(drop)
+}
