@@ -1,1 +1,5 @@
-//! Tests: release.
+//! What an administrator installs, and the hosts that it has to work on.
+
+mod hosts;
+mod install;
+mod packages;

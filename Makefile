@@ -1,0 +1,56 @@
+# `make` builds gpurun. `make help` lists the other targets.
+
+PREFIX ?= /usr/local
+DESTDIR ?=
+# yes also installs the names singularity, apptainer and run-singularity, in a folder of their own.
+SINGULARITY_NAMES ?= no
+# Most tests wait for other processes, so more of them than there are cores can run at once.
+TEST_THREADS ?= 6
+
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+RELEASE := $(CARGO_TARGET_DIR)/release/gpurun
+# The gpurun that demo, install, bench and test-gpu use. Naming another one skips the build.
+BINARY ?= $(RELEASE)
+
+export CARGO CARGO_TARGET_DIR PREFIX DESTDIR SINGULARITY_NAMES
+
+.PHONY: build help demo test test-gpu bench lint man install dist
+
+build: $(BINARY) ## Build the release binary
+
+# With real prerequisites, `sudo make install` after `make` needs no cargo.
+$(RELEASE): Cargo.toml Cargo.lock $(shell find src hooks -type f)
+	$(CARGO) build --release --locked
+	@touch $@
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-9s %s\n", $$1, $$2 }' Makefile
+
+demo: $(BINARY) ## Build a small image and run a job in it, with or without a GPU
+	images/demo/run "$(BINARY)" "$(CARGO_TARGET_DIR)/demo"
+
+test: ## Install what the tests need and run them; ARGS=NAME picks some
+	@tests/tools/setup || echo "make: the tests that need the missing parts will be skipped" >&2
+	$(CARGO) test --locked --no-fail-fast -- --test-threads=$(TEST_THREADS) $(ARGS)
+
+test-gpu: $(BINARY) ## Run the tests that need an NVIDIA GPU
+	GPURUN="$(abspath $(BINARY))" tests/gpu/run $(ARGS)
+
+bench: $(BINARY) ## Measure gpurun beside Apptainer and bare metal, as root; ARGS=NAME picks some
+	tests/tools/setup packages apptainer fixtures peers debian torch
+	python3 -m bench --gpurun "$(BINARY)" $(ARGS)
+
+lint: ## Check formatting and lint the Rust, shell and Python sources
+	tests/tools/lint
+
+man: ## Write man/ again from the command definitions
+	$(CARGO) build --locked
+	rm -f man/*.1
+	$(CARGO_TARGET_DIR)/debug/gpurun generate man man
+
+install: $(BINARY) ## Install under DESTDIR and PREFIX
+	packaging/install "$(BINARY)"
+
+dist: ## Build a tarball, a .deb and an .rpm for glibc 2.28, in target/dist
+	packaging/dist
