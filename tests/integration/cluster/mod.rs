@@ -1,1 +1,9 @@
-//! Tests: cluster.
+//! Whole jobs on a real two-node Slurm cluster, with real Open MPI.
+
+mod examples;
+mod gpus;
+mod mpi;
+mod ranks;
+mod signals;
+pub mod slurm;
+mod steps;

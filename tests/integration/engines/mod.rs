@@ -1,1 +1,4 @@
-//! Tests: engines.
+//! Workflow engines that believe they are calling Singularity.
+
+mod command_lines;
+mod real;

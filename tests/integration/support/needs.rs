@@ -13,6 +13,10 @@ pub enum Need {
     /// `$IMG`, and `Scratch::busybox_root`.
     Fixtures,
     Apptainer,
+    /// Root, Slurm's daemons and `cluster.sif`.
+    Slurm,
+    /// The cgroup v1 controllers with which Slurm tracks jobs and denies devices.
+    DeviceCgroups,
     /// A part of `tests/tools/setup`, such as `bash`, `cuda` or `engines`.
     Part(&'static str),
     /// A program in one of the system's folders.
@@ -25,6 +29,12 @@ impl Need {
             Need::Root => is_root(),
             Need::Fixtures => Need::Part("fixtures").is_met(),
             Need::Apptainer => Need::Part("apptainer").is_met(),
+            Need::Slurm => {
+                [Need::Root, Need::Program("slurmctld"), Need::Part("cluster")].into_iter().all(Need::is_met)
+            }
+            Need::DeviceCgroups => {
+                ["freezer", "devices"].iter().all(|name| Path::new(&format!("/sys/fs/cgroup/{name}/tasks")).exists())
+            }
             Need::Part(part) => tool(format!(".made-{part}")).exists(),
             Need::Program(name) => SYSTEM_PATH.split(':').any(|folder| Path::new(folder).join(name).exists()),
         }

@@ -41,7 +41,7 @@ impl Scratch {
         let top = tempfile::Builder::new().prefix("gpurun-test.").tempdir_in(parent).unwrap().keep();
         fs::set_permissions(&top, Permissions::from_mode(0o755)).unwrap();
         let scratch = Scratch { top };
-        for folder in ["work", "home", "cache", "config", "site", "bin"] {
+        for folder in ["work", "home", "cache", "config", "site", "node", "bin"] {
             scratch.mkdir(scratch.top.join(folder));
         }
         scratch.install_binary();
@@ -82,6 +82,11 @@ impl Scratch {
     /// gpurun's cache, unless a job moves it.
     pub fn cache(&self) -> PathBuf {
         self.top.join("cache/gpurun")
+    }
+
+    /// What stands for the node's own disk. gpurun makes `gpurun-UID` in it.
+    pub fn node_cache(&self) -> PathBuf {
+        self.top.join("node")
     }
 
     /// What stands for `~/.config/gpurun`.
@@ -190,6 +195,7 @@ impl Scratch {
             ("XDG_CACHE_HOME", self.top.join("cache").into()),
             ("XDG_CONFIG_HOME", self.top.join("config").into()),
             ("GPURUN_CONFDIR", self.site_config().into()),
+            ("GPURUN_NODE_CACHE", self.node_cache().into()),
             ("W", self.dir().into()),
             ("RT", self.bin("singularity").into()),
             ("IMG", tool("fixtures").into()),

@@ -1,0 +1,28 @@
+//! The image's own Open MPI, started by the host's srun and mpirun, with no special flag.
+
+use super::slurm::*;
+use crate::support::*;
+
+on_both_clusters!(a_ring_crosses_nodes_with_pmix, large_messages_pass_through_shared_memory);
+
+/// Spinning ranks would starve each other on a machine with few cores.
+const YIELD: &str = "export OMPI_MCA_mpi_yield_when_idle=1";
+
+fn a_ring_crosses_nodes_with_pmix(cluster: &Cluster, scratch: &Scratch) {
+    // Under --containall the cluster's spool folder in /tmp is out of sight, as it is on a real node.
+    for launch in ["gpurun", "gpurun --no-mount tmp", "gpurun --cleanenv", "singularity exec"] {
+        let script = format!("{YIELD}; srun --mpi=pmix -N2 -n4 {launch} $SIF mpi-exchange 1024");
+        cluster.bash(scratch, &script).run().prints("node1 node1 node2 node2\n");
+    }
+    nothing_is_left(scratch);
+}
+
+fn large_messages_pass_through_shared_memory(cluster: &Cluster, scratch: &Scratch) {
+    // Nothing but shared memory is allowed, and its single copy reads the peer's memory directly.
+    let settings = "export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_btl_vader_single_copy_mechanism=cma";
+    for launcher in ["srun --mpi=pmix -w node1 -N1 -n3", "salloc -Q -w node1 -N1 -n3 mpirun --bind-to none"] {
+        let script = format!("{YIELD}; {settings}; {launcher} gpurun $SIF mpi-exchange 4194304");
+        cluster.bash(scratch, &script).run().prints("node1 node1 node1\n").stderr_lacks("errno");
+    }
+    nothing_is_left(scratch);
+}

@@ -1,0 +1,76 @@
+//! Snakemake, cwltool and miniwdl themselves. Each runs a step that reads an input and the image's `/etc/marker`.
+
+use crate::support::*;
+
+const RESULT: &str = "input\nfixture\n";
+
+fn engine<'a>(scratch: &'a Scratch, script: &str) -> Job<'a> {
+    scratch.write("in put.txt", "input\n");
+    scratch.bash(format!("PATH=$PATH:$TOOLS/engines/bin; {script}"))
+}
+
+fn snakemake(scratch: &Scratch, image: &str) {
+    let rule = format!(
+        "rule step:\n  input: 'in put.txt'\n  output: 'result'\n  container: '{image}'
+  shell: 'cat {{input:q}} /etc/marker >{{output}}'\n"
+    );
+    scratch.write("Snakefile", rule);
+    engine(scratch, "snakemake --cores 1 --sdm apptainer >&2; cat result").run().prints(RESULT);
+}
+
+fn cwltool(scratch: &Scratch, image: &str) -> Outcome {
+    let tool = serde_json::json!({
+        "cwlVersion": "v1.2",
+        "class": "CommandLineTool",
+        "requirements": { "DockerRequirement": { "dockerPull": image } },
+        "baseCommand": "cat",
+        "arguments": ["$(inputs.text.path)", "/etc/marker"],
+        "inputs": { "text": "File" },
+        "outputs": { "result": "stdout" },
+        "stdout": "result",
+    });
+    scratch.write("step.cwl", tool.to_string());
+    let outcome =
+        engine(scratch, "cwltool --singularity --relax-path-checks step.cwl --text 'in put.txt' >&2; cat result").run();
+    outcome.prints(RESULT);
+    outcome
+}
+
+fn miniwdl(scratch: &Scratch, image: &str) {
+    let task = format!(
+        r#"version 1.0
+        task step {{
+            input {{ File text }}
+            command <<< cat '~{{text}}' /etc/marker >result >>>
+            output {{ File result = "result" }}
+            runtime {{ docker: "{image}" }}
+        }}"#
+    );
+    scratch.write("step.wdl", task);
+    let script = "export MINIWDL__SCHEDULER__CONTAINER_BACKEND=singularity MINIWDL__SINGULARITY__IMAGE_CACHE=$W/images
+        miniwdl run step.wdl 'text=in put.txt' --dir run/. >&2; cat run/out/result/result";
+    engine(scratch, script).run().prints(RESULT);
+}
+
+#[test]
+fn snakemake_runs_a_step_in_a_local_image() {
+    require!(Part("engines"), Part("bash"));
+    snakemake(&Scratch::outside_tmp(), tool("bash.sif").to_str().unwrap());
+}
+
+#[test]
+fn cwltool_runs_a_step_in_a_local_image() {
+    require!(Part("engines"), Part("bash"));
+    let scratch = Scratch::outside_tmp();
+    scratch.copy(tool("bash.sif"), "local.sif");
+    // It chooses this flag by the wording of the error for a missing command.
+    cwltool(&scratch, "local.sif").stderr_has("--userns");
+}
+
+#[test]
+fn miniwdl_runs_a_step_in_a_local_image() {
+    require!(Part("engines"), Part("bash"));
+    let scratch = Scratch::outside_tmp();
+    scratch.copy(tool("bash.sif"), "images/docker___local_1.sif");
+    miniwdl(&scratch, "local:1");
+}
