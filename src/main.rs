@@ -1,5 +1,5 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    gpurun::cli::run().unwrap_or_else(|error| gpurun::message::report(&error)).into()
+    gpurun::cli::run().into()
 }

@@ -1,43 +1,186 @@
-//! The command line.
+//! The command line: parses it, and hands it to a verb.
 
-use clap::{CommandFactory, Parser};
+mod grammar;
+mod launch_flags;
 
-use crate::commands::*;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::error::ErrorKind;
+use clap::{ArgMatches, FromArgMatches};
+
+use crate::commands::instance::Start;
+use crate::commands::{
+    self, build, cache, check, doctor, generate, inspect, instance, overlay, pull, registry, run_help,
+};
+use crate::message::{self, Exit, Level};
+use crate::request::launch::Request;
+use crate::request::options::Options;
 use crate::request::settings::Settings;
+use crate::request::{Action, Persona, program_name, variables};
+use launch_flags::Switches;
 
-#[derive(Parser)]
-#[command(name = "gpurun", version)]
-enum Verb {
-    Build(build::Arguments),
-    Cache(cache::Arguments),
-    Check(check::Arguments),
-    Doctor(doctor::Arguments),
-    #[command(hide = true)]
-    Generate(generate::Arguments),
-    Inspect(inspect::Arguments),
-    Overlay(overlay::Arguments),
-    Pull(pull::Arguments),
-    Registry(registry::Arguments),
-    RunHelp(run_help::Arguments),
-}
+/// The release of Apptainer whose behaviour gpurun has under its names. Workflow engines parse it.
+const APPTAINER_VERSION: &str = "1.4.5";
+/// `check` keeps status 1 for a target that fails.
+const CHECK_NOT_MADE: u8 = 2;
 
 /// The whole grammar, for help, man pages and completions.
 pub fn definition() -> clap::Command {
-    Verb::command()
+    grammar::root(Persona::Gpurun, Switches::Plain)
 }
 
-pub fn run() -> anyhow::Result<u8> {
-    let settings = &Settings::default();
-    match Verb::parse() {
-        Verb::Build(arguments) => build::run(arguments, settings),
-        Verb::Cache(arguments) => cache::run(arguments, settings),
-        Verb::Check(arguments) => check::run(arguments, settings),
-        Verb::Doctor(arguments) => doctor::run(arguments, settings),
-        Verb::Generate(arguments) => generate::run(arguments, settings),
-        Verb::Inspect(arguments) => inspect::run(arguments, settings),
-        Verb::Overlay(arguments) => overlay::run(arguments, settings),
-        Verb::Pull(arguments) => pull::run(arguments, settings),
-        Verb::Registry(arguments) => registry::run(arguments, settings),
-        Verb::RunHelp(arguments) => run_help::run(arguments, settings),
+/// Runs this process's command line and returns the exit status.
+pub fn run() -> u8 {
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    let persona = Persona::current();
+    if program_name() == "run-singularity" {
+        arguments.insert(1, "run".into());
+    }
+    if persona == Persona::Singularity {
+        message::use_singularity_prefixes();
+    }
+    let first_word = arguments.iter().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
+    let is_check = first_word.is_some_and(|word| word == "check");
+    match parse(persona, &arguments).and_then(|matches| dispatch(persona, &matches)) {
+        Ok(status) => status,
+        Err(error) => match message::report(&error) {
+            status if status != 0 && is_check => CHECK_NOT_MADE,
+            status => status,
+        },
+    }
+}
+
+fn parse(persona: Persona, arguments: &[OsString]) -> Result<ArgMatches> {
+    launch_flags::parse(|switches| grammar::root(persona, switches), arguments).map_err(|error| {
+        let text = error.render().to_string();
+        match error.kind() {
+            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => message::output(text.trim_end().to_owned() + "\n")
+                .err()
+                .unwrap_or_else(|| Exit { status: 0, text: String::new() }.into()),
+            _ => Exit::usage(text.strip_prefix("error: ").unwrap_or(&text).replace("\n\n", "\n")),
+        }
+    })
+}
+
+fn version(persona: Persona) -> String {
+    let own = env!("CARGO_PKG_VERSION");
+    match persona {
+        Persona::Gpurun => own.to_owned(),
+        Persona::Singularity => format!("{APPTAINER_VERSION}+gpurun.{own}"),
+    }
+}
+
+fn dispatch(persona: Persona, root: &ArgMatches) -> Result<u8> {
+    let levels: Vec<&ArgMatches> = std::iter::successors(Some(root), |level| Some(level.subcommand()?.1)).collect();
+    message::set_level(verbosity(&levels)?);
+    let (verb, matches) = root.subcommand().unwrap_or(("", root));
+    if root.get_flag("version") {
+        let program = if persona == Persona::Gpurun { "gpurun" } else { "apptainer version" };
+        return message::output(format!("{program} {}\n", version(persona))).map(|()| 0);
+    }
+    if verb == "version" {
+        return message::output(format!("{}\n", version(persona))).map(|()| 0);
+    }
+    if let Some((_, advice)) = grammar::MISSING_VERBS.iter().find(|(name, _)| *name == verb) {
+        return Err(Exit::usage(format_args!(
+            "{verb} is a Singularity subcommand that gpurun does not have\nhint: {advice}"
+        )));
+    }
+
+    let chosen =
+        root.get_one::<PathBuf>("config").cloned().or_else(|| variables::value("CONFIG_FILE").map(PathBuf::from));
+    let settings = &Settings::load(chosen)?;
+    let launch = Launch { persona, levels: &levels, settings };
+    match (verb, matches.subcommand()) {
+        ("" | "exec" | "run" | "shell" | "test", _) => commands::launch::run(launch.request(verb)?, settings),
+        ("instance", Some((verb @ ("start" | "run"), matches))) => {
+            let (request, name) = launch.instance_request(verb)?;
+            instance::start(request, Start { name, pid_file: matches.get_one("pid-file").cloned() }, settings)
+        }
+        _ if let Some(flag) = launch_flags::first_given(root) => {
+            Err(Exit::usage(format_args!("--{flag} cannot come before {verb}\nhint: see gpurun {verb} --help")))
+        }
+        ("instance", Some(("stop", matches))) => instance::stop(FromArgMatches::from_arg_matches(matches)?),
+        ("instance", Some((_, matches))) => instance::list(FromArgMatches::from_arg_matches(matches)?),
+        ("build", _) => build::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("cache", _) => cache::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("check", _) => check::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("doctor", _) => doctor::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("generate", _) => generate::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("inspect", _) => inspect::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("overlay", _) => overlay::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("pull", _) => pull::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("registry", _) => registry::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("run-help", _) => run_help::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        _ => Err(Exit::usage(format_args!("{verb} needs a subcommand\nhint: see gpurun {verb} --help"))),
+    }
+}
+
+fn verbosity(levels: &[&ArgMatches]) -> Result<Level> {
+    let choices =
+        [("debug", Level::Debug), ("verbose", Level::Debug), ("silent", Level::Error), ("quiet", Level::Warning)];
+    let is_typed = |name| levels.iter().any(|level| matches!(level.try_get_one::<bool>(name), Ok(Some(true))));
+    if let Some((_, level)) = choices.iter().find(|(name, _)| is_typed(name)) {
+        return Ok(*level);
+    }
+    for (name, level) in choices {
+        if variables::switch(&name.to_uppercase())? == Some(true) {
+            return Ok(level);
+        }
+    }
+    Ok(Level::Note)
+}
+
+/// A command line that launches a container. Flags may stand on either side of the verb.
+struct Launch<'a> {
+    persona: Persona,
+    levels: &'a [&'a ArgMatches],
+    settings: &'a Settings,
+}
+
+impl Launch<'_> {
+    fn options(&self) -> Result<Options> {
+        Options::merge(launch_flags::given(self.levels), launch_flags::configured(self.settings)?)
+    }
+
+    /// The image, and the words after it.
+    fn words(&self) -> Result<(OsString, Vec<OsString>)> {
+        let words = self.levels.last().and_then(|level| level.try_get_many::<OsString>(grammar::WORDS).ok()?);
+        let mut words = words.into_iter().flatten().cloned();
+        let image = words.next().ok_or_else(|| Exit::usage("an image or a subcommand is needed\nhint: see --help"))?;
+        Ok((image, words.collect()))
+    }
+
+    fn request(&self, verb: &str) -> Result<Request> {
+        let (image, mut arguments) = self.words()?;
+        let options = self.options()?;
+        // No program is called `--`, and other launchers take it as the end of their own words.
+        if matches!(verb, "" | "exec") && arguments.first().is_some_and(|word| word == "--") {
+            arguments.remove(0);
+        }
+        let action = match verb {
+            "exec" if arguments.is_empty() => {
+                return Err(Exit::usage(
+                    "exec needs a command after the image\nhint: use run for the image's runscript",
+                ));
+            }
+            "shell" => Action::Shell { shell: options.value("shell").map(PathBuf::from), arguments },
+            "test" => Action::Test(arguments),
+            _ if verb == "run" || arguments.is_empty() => Action::Run(arguments),
+            _ => Action::Exec(arguments),
+        };
+        Request::new(self.persona, image, action, &options, launch_flags::fetch(self.levels)?)
+    }
+
+    fn instance_request(&self, verb: &str) -> Result<(Request, String)> {
+        let (image, mut arguments) = self.words()?;
+        if arguments.is_empty() {
+            return Err(Exit::usage(format_args!("instance {verb} needs a name after the image")));
+        }
+        let name = arguments.remove(0).to_string_lossy().into_owned();
+        let action = if verb == "run" { Action::Run(arguments) } else { Action::Start(arguments) };
+        Ok((Request::new(self.persona, image, action, &self.options()?, launch_flags::fetch(self.levels)?)?, name))
     }
 }

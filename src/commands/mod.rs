@@ -6,6 +6,8 @@ pub mod check;
 pub mod doctor;
 pub mod generate;
 pub mod inspect;
+pub mod instance;
+pub mod launch;
 pub mod overlay;
 pub mod pull;
 pub mod registry;

@@ -1,1 +1,103 @@
 //! Applies a plan and becomes the command.
+//!
+//! The process must keep to one thread: the kernel refuses `unshare` and `setns` of a user namespace otherwise.
+
+mod init;
+pub mod instance;
+mod mounts;
+mod namespace;
+pub mod process;
+mod ranks;
+mod staging;
+mod supervisor;
+mod targets;
+mod volumes;
+
+use std::convert::Infallible;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::stat::{Mode, umask};
+
+use self::instance::Background;
+use self::ranks::Role;
+use self::volumes::Volumes;
+use crate::message;
+use crate::plan::{Plan, StartDirectory};
+use crate::request::settings::Settings;
+
+/// Returns only if the launch fails. With `background`, the container is an instance.
+pub fn run(plan: Plan, settings: &Settings, background: Option<Background>) -> anyhow::Error {
+    let Err(error) = launch(plan, settings, background);
+    error
+}
+
+fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -> Result<Infallible> {
+    let mut volumes = Volumes::prepare(&plan, settings)?;
+    staging::resolve_sources(&mut plan.mounts);
+    let callers_umask = umask(Mode::from_bits_truncate(0o022));
+
+    let role = match background {
+        Some(_) => Role::alone(&plan.isolation)?,
+        None => ranks::meet(&plan.isolation, volumes.key())?,
+    };
+    let fallbacks = role.variables();
+    volumes.mount(role, settings)?;
+    namespace::isolate(&plan.isolation)?;
+    volumes.assemble_root(&plan)?;
+
+    // Only a process inside a pid namespace can mount its /proc.
+    let init = match background {
+        Some(background) => Some(background.fork()?),
+        None if plan.isolation.pid => {
+            namespace::unshare_pids()?;
+            supervisor::fork(plan.isolation.has_init)?
+        }
+        None => None,
+    };
+    mounts::apply(&plan, &volumes)?;
+    drop(volumes);
+    staging::enter_container()?;
+    namespace::drop_privileges(plan.isolation.is_fakeroot)?;
+    enter_start_directory(&plan.start)?;
+    if !plan.isolation.resets_umask {
+        umask(callers_umask);
+    }
+    if let Some(init) = init {
+        init.fork_command()?;
+    }
+
+    let mut program = plan.recipe.evaluate()?;
+    for (name, value) in fallbacks {
+        if !program.variables.iter().any(|(set, _)| set == name) {
+            program.variables.push((name.into(), value.into()));
+        }
+    }
+    for claim in &plan.claims {
+        fcntl(claim, FcntlArg::F_SETFD(FdFlag::empty()))?;
+    }
+    Err(program.exec())
+}
+
+fn enter_start_directory(start: &StartDirectory) -> Result<()> {
+    let enter = |path: &Path| std::env::set_current_dir(path);
+    match start {
+        StartDirectory::Chosen(chosen) => enter(chosen).map_err(|error| {
+            anyhow!(
+                "cannot start in {}: {error}\nhint: --cwd takes a directory inside the container; bind it first",
+                chosen.display()
+            )
+        }),
+        StartDirectory::Usual { wanted, .. } if wanted.iter().any(|path| enter(path).is_ok()) => Ok(()),
+        StartDirectory::Usual { wanted, home } => {
+            let chosen = if enter(home).is_ok() { home } else { Path::new("/") };
+            let missed = wanted.first().map_or("the current directory".into(), |path| path.display().to_string());
+            message::warning(format_args!(
+                "{missed} is not in the container, so the command starts in {}",
+                chosen.display()
+            ));
+            Ok(enter(chosen)?)
+        }
+    }
+}

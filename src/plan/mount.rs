@@ -11,6 +11,8 @@ pub struct Mount {
     pub reason: String,
     /// A failure gives a warning and the job still runs.
     pub is_optional: bool,
+    /// If the target is itself a link, the link is covered and what it leads to is left alone.
+    pub covers_link: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +21,8 @@ pub enum Source {
     Host { path: PathBuf, access: Access },
     /// An empty, writable directory in memory.
     Memory { mode: u32 },
+    /// A writable directory in memory that still shows the entries that were there.
+    Throwaway,
     /// A generated file.
     Content { bytes: Vec<u8>, mode: u32 },
     /// A symbolic link. Its target must lie directly in an earlier `Memory` mount.
@@ -34,6 +38,8 @@ pub enum KernelFileSystem {
     Proc,
     Terminals,
     MessageQueues,
+    /// A private `/dev/shm` that the ranks of a step have in common.
+    SharedMemory,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +50,7 @@ pub enum Access {
 
 impl Mount {
     pub fn new(source: Source, target: impl Into<PathBuf>, reason: impl Into<String>) -> Mount {
-        Mount { source, target: target.into(), reason: reason.into(), is_optional: false }
+        Mount { source, target: target.into(), reason: reason.into(), is_optional: false, covers_link: false }
     }
 
     pub fn bind(

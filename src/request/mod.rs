@@ -1,5 +1,9 @@
 //! What the user asked for: flags, variables and configuration, merged and checked.
 
+pub mod bind;
+pub mod flags;
+pub mod launch;
+pub mod options;
 pub mod settings;
 pub mod variables;
 
@@ -12,6 +16,19 @@ pub enum Persona {
     Gpurun,
     /// `singularity`, `apptainer` or `run-singularity`.
     Singularity,
+}
+
+impl Persona {
+    pub fn current() -> Persona {
+        match program_name().to_str() {
+            Some("singularity" | "apptainer" | "run-singularity") => Persona::Singularity,
+            _ => Persona::Gpurun,
+        }
+    }
+}
+
+pub fn program_name() -> OsString {
+    PathBuf::from(std::env::args_os().next().unwrap_or_default()).file_name().unwrap_or_default().to_owned()
 }
 
 /// What to run in the container, with the user's arguments.
@@ -54,6 +71,8 @@ pub struct GpuRequest {
     pub hooks: Vec<String>,
     /// `--no-hook`; `all` names every hook.
     pub disabled_hooks: Vec<String>,
+    /// The targets of the user's binds: the job does not see the image's files there.
+    pub covered: Vec<PathBuf>,
     /// Nothing may be claimed or loaded.
     pub is_dry_run: bool,
 }

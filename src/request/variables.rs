@@ -35,3 +35,8 @@ pub fn parse_switch(text: &str) -> Option<bool> {
         _ => None,
     }
 }
+
+pub fn any_is_set() -> bool {
+    std::env::vars_os()
+        .any(|(name, _)| PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
+}

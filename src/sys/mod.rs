@@ -4,3 +4,4 @@ pub mod driver;
 pub mod memory;
 pub mod mount;
 pub mod process;
+pub mod socket;

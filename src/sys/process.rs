@@ -5,14 +5,15 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitStatus;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, signal};
 use nix::sys::stat::Mode;
-use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
@@ -68,13 +69,44 @@ pub fn spawn(work: impl FnOnce() -> u8) -> io::Result<Pid> {
 /// Waits for a child and returns its status as a shell would: 128 plus the signal if one killed it.
 pub fn wait(child: Pid) -> io::Result<u8> {
     loop {
-        match waitpid(child, None) {
-            Ok(WaitStatus::Exited(_, status)) => return Ok(status as u8),
-            Ok(WaitStatus::Signaled(_, signal, _)) => return Ok(128 + signal as u8),
-            Ok(_) | Err(Errno::EINTR) => {}
+        match wait_for(child.as_raw(), 0) {
+            Ok(Some((_, status))) => return Ok(status.code().or(status.signal().map(|it| 128 + it)).unwrap_or(0) as u8),
+            Ok(None) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
         }
     }
+}
+
+/// Collects one child that has ended, without waiting. With no children at all it gives `ECHILD`.
+pub fn reap() -> nix::Result<Option<(Pid, ExitStatus)>> {
+    wait_for(-1, libc::WNOHANG)
+}
+
+// nix knows no real-time signals, so this and the next two take numbers.
+fn wait_for(pid: libc::pid_t, flags: libc::c_int) -> nix::Result<Option<(Pid, ExitStatus)>> {
+    let mut status = 0;
+    // SAFETY: the pointer is to a live integer.
+    let child = Errno::result(unsafe { libc::waitpid(pid, &mut status, flags) })?;
+    Ok((child != 0).then(|| (Pid::from_raw(child), ExitStatus::from_raw(status))))
+}
+
+pub fn send_signal(pid: Pid, number: i32) -> nix::Result<()> {
+    // SAFETY: the call takes no pointers.
+    Errno::result(unsafe { libc::kill(pid.as_raw(), number) }).map(drop)
+}
+
+/// Ends the process as another one ended: with its exit status, or of its signal.
+pub fn end_like(status: ExitStatus) -> ! {
+    if let Some(number) = status.signal() {
+        // The other process has left its core file already.
+        let _ = nix::sys::prctl::set_dumpable(false);
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(number, libc::SIG_DFL) };
+        let _ = send_signal(Pid::this(), number);
+        let _ = SigSet::empty().thread_set_mask();
+        exit_now(128 + number as u8);
+    }
+    exit_now(status.code().unwrap_or(0) as u8)
 }
 
 /// Runs `work` in a process that the job cannot disturb and that does not hold the job up: it is nobody's child, has
@@ -158,7 +190,7 @@ pub fn redirect(number: RawFd, source: Option<RawFd>) -> io::Result<()> {
     Ok(())
 }
 
-fn adopt(fd: RawFd) -> OwnedFd {
+pub(super) fn adopt(fd: RawFd) -> OwnedFd {
     // SAFETY: every caller passes a descriptor that the kernel has just made, which nothing else owns.
     unsafe { OwnedFd::from_raw_fd(fd) }
 }

@@ -1,0 +1,119 @@
+//! The table of launch flags as clap arguments, and their values back out of clap.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, anyhow};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+
+use crate::request::flags::{self, Flag, Support, Takes};
+use crate::request::options::Given;
+use crate::request::settings::Settings;
+use crate::request::{FetchRequest, variables};
+
+/// Singularity's switches also take a value, as in `--cleanenv=false`. Help reads better without that.
+#[derive(Clone, Copy)]
+pub enum Switches {
+    Plain,
+    WithValues,
+}
+
+pub fn parse(grammar: impl Fn(Switches) -> Command, arguments: &[OsString]) -> Result<ArgMatches, clap::Error> {
+    grammar(Switches::Plain).try_get_matches_from(arguments).or_else(|error| match error.kind() {
+        ErrorKind::TooManyValues => grammar(Switches::WithValues).try_get_matches_from(arguments),
+        _ => Err(error),
+    })
+}
+
+pub fn add(mut command: Command, switches: Switches) -> Command {
+    let is_shell = command.get_name() == "shell";
+    for (heading, section) in flags::SECTIONS {
+        let heading = Some(*heading).filter(|&heading| heading != "Options");
+        let offered = section.iter().filter(|flag| is_shell || flag.name != "shell");
+        command = command.args(offered.map(|flag| argument(flag, switches).help_heading(heading)));
+    }
+    let about = command.get_about().cloned().unwrap_or_default();
+    FetchRequest::augment_args(command).about(about)
+}
+
+fn argument(flag: &Flag, switches: Switches) -> Arg {
+    let mut argument = Arg::new(flag.name).long(flag.name).short(flag.short);
+    if flag.name == "cwd" {
+        argument = argument.alias("pwd");
+    }
+    argument = match flag.support {
+        Support::Works(help) => argument.help(help),
+        _ => argument.hide(true),
+    };
+    match (flag.takes, switches) {
+        (Takes::Nothing, Switches::Plain) => argument.action(ArgAction::SetTrue),
+        (Takes::Nothing, Switches::WithValues) => argument
+            .num_args(0..=1)
+            .require_equals(true)
+            .default_missing_value("true")
+            .value_parser(|text: &str| variables::parse_switch(text).ok_or("it is neither true nor false")),
+        (Takes::One(name) | Takes::Many(name) | Takes::Sum(name), _) => argument
+            .action(ArgAction::Append)
+            .value_name(name)
+            .allow_hyphen_values(true)
+            .value_parser(value_parser!(OsString)),
+    }
+}
+
+/// The launch flags typed at any level of the command line.
+pub fn given(levels: &[&ArgMatches]) -> Given {
+    let mut given = Given::new();
+    for level in levels {
+        for id in typed_ids(level) {
+            let Some(flag) = flags::all().find(|flag| flag.name == id) else { continue };
+            let values = given.entry(flag.name).or_default();
+            match flag.takes {
+                Takes::Nothing => values.push(level.get_flag(id).to_string().into()),
+                _ => values.extend(level.get_many::<OsString>(id).into_iter().flatten().cloned()),
+            }
+        }
+    }
+    given
+}
+
+/// A flag that stands before the verb although only a launch takes it there.
+pub fn first_given(root: &ArgMatches) -> Option<String> {
+    let is_global = |id: &str| ["config", "quiet", "silent", "verbose", "debug", "nocolor"].contains(&id);
+    typed_ids(root).find(|id| !is_global(id)).map(|id| id.replace('_', "-"))
+}
+
+fn typed_ids(matches: &ArgMatches) -> impl Iterator<Item = &str> {
+    matches.ids().map(|id| id.as_str()).filter(|id| matches.value_source(id) == Some(ValueSource::CommandLine))
+}
+
+/// The registry flags of the innermost level that has any.
+pub fn fetch(levels: &[&ArgMatches]) -> Result<FetchRequest> {
+    let level = levels
+        .iter()
+        .rev()
+        .find(|level| typed_ids(level).any(|id| Some(id.to_owned().into()) == FetchRequest::group_id()));
+    Ok(level.map(|level| FetchRequest::from_arg_matches(level)).transpose()?.unwrap_or_default())
+}
+
+/// The configuration's `options`.
+pub fn configured(settings: &Settings) -> Result<Given> {
+    if settings.options.is_empty() {
+        return Ok(Given::new());
+    }
+    let grammar = |switches| {
+        let flags = flags::all().map(|flag| argument(flag, switches));
+        Command::new("options").no_binary_name(true).args_override_self(true).disable_help_flag(true).args(flags)
+    };
+    let words: Vec<OsString> = settings.options.iter().map(OsString::from).collect();
+    let matches = parse(grammar, &words).map_err(|error| {
+        let files: Vec<String> = settings.files.iter().map(|file| file.display().to_string()).collect();
+        let text = error.render().to_string();
+        let cause = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        anyhow!(
+            "bad options in {}: {cause}\nhint: write each flag as one string, as in \"--cuda-check=warn\"",
+            files.join(" or ")
+        )
+    })?;
+    Ok(given(&[&matches]))
+}

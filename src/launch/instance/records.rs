@@ -1,0 +1,165 @@
+//! The files that name a user's instances on this node, and their logs.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::unistd::{Pid, geteuid, gethostname};
+use serde::{Deserialize, Serialize};
+
+use crate::environment::{Container, HostVariables};
+use crate::launch::process::Identity;
+use crate::request::settings::folders;
+
+const VERSION: u32 = 1;
+
+/// Paths are `OsString`s here, since serde refuses a `PathBuf` that is not UTF-8.
+#[derive(Deserialize, Serialize)]
+pub struct Record {
+    version: u32,
+    pub name: String,
+    /// While the instance starts, this is the process that starts it.
+    pub init: Identity,
+    pub is_ready: bool,
+    boot: String,
+    pub is_fakeroot: bool,
+    pub is_contained: bool,
+    pub image: OsString,
+    home: OsString,
+    binds: Vec<OsString>,
+    pinned: Vec<(OsString, Option<OsString>)>,
+    defaults: Vec<(OsString, OsString)>,
+    kept: Vec<String>,
+    has_libraries: bool,
+    path: Vec<OsString>,
+}
+
+impl Record {
+    pub fn new(name: &str, container: &Container, is_fakeroot: bool, is_contained: bool) -> Result<Record> {
+        let plain = |paths: &[PathBuf]| paths.iter().map(OsString::from).collect();
+        Ok(Record {
+            version: VERSION,
+            name: name.to_owned(),
+            init: Identity::of(Pid::this()).context("cannot read /proc")?,
+            is_ready: false,
+            boot: boot_id(),
+            is_fakeroot,
+            is_contained,
+            image: container.image.clone().into(),
+            home: container.home.clone().into(),
+            binds: plain(&container.binds),
+            pinned: container.host.pinned.clone(),
+            defaults: container.host.defaults.clone(),
+            kept: container.host.kept.clone(),
+            has_libraries: container.host.has_libraries,
+            path: plain(&container.host.path),
+        })
+    }
+
+    /// The container as a launch that joins it has it. That launch's own GPU allocation beats the instance's.
+    pub fn container(&self) -> Container {
+        let paths = |names: &[OsString]| names.iter().map(PathBuf::from).collect();
+        let pinned = self.pinned.iter().map(|(name, value)| (name.clone(), std::env::var_os(name).or(value.clone())));
+        Container {
+            image: self.image.clone().into(),
+            home: self.home.clone().into(),
+            binds: paths(&self.binds),
+            instance: Some(self.name.clone()),
+            host: HostVariables {
+                pinned: pinned.collect(),
+                defaults: self.defaults.clone(),
+                kept: self.kept.clone(),
+                has_libraries: self.has_libraries,
+                path: paths(&self.path),
+            },
+        }
+    }
+}
+
+pub struct Records {
+    folder: PathBuf,
+}
+
+impl Records {
+    /// Homes are shared between nodes, so each node has a folder. Without a writable home it lies in `/tmp`.
+    pub fn open() -> Result<Records> {
+        let state =
+            folders::absolute_variable("XDG_STATE_HOME").or_else(|| Some(folders::home()?.join(".local/state")));
+        let node = gethostname().unwrap_or_default().to_string_lossy().replace('/', "_");
+        let usual = state.map(|state| state.join("gpurun/instances").join(node));
+        let folder = usual.filter(|folder| folders::make_private(folder).is_ok());
+        let folder = folder.unwrap_or_else(|| format!("/tmp/gpurun-instances-{}", geteuid()).into());
+        folders::make_private(&folder).map(|()| Records { folder })
+    }
+
+    /// The running instances, by name.
+    pub fn list(&self) -> Result<Vec<Record>> {
+        let entries = fs::read_dir(&self.folder).with_context(|| format!("cannot read {}", self.folder.display()))?;
+        let files =
+            entries.flatten().map(|entry| entry.path()).filter(|path| path.extension().is_some_and(|it| it == "json"));
+        let mut records: Vec<Record> = files.filter_map(|file| read(&file)).filter(|record| record.is_ready).collect();
+        records.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(records)
+    }
+
+    pub fn find(&self, name: &str) -> Result<Record> {
+        let found = self.list()?.into_iter().find(|record| record.name == name);
+        found.ok_or_else(|| {
+            anyhow!("no instance is called {name} on this node\nhint: `gpurun instance list` shows them")
+        })
+    }
+
+    /// Takes the record's name, unless a running instance has it.
+    pub fn reserve(&self, record: &Record) -> Result<()> {
+        let name = &record.name;
+        ensure!(
+            (1..=200).contains(&name.len())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)),
+            "{name} cannot be an instance's name\nhint: use letters, digits, dots, hyphens and underscores"
+        );
+        // Two starts could both find a stale record. Where locks do not work, that small risk remains.
+        let folder = File::open(&self.folder)?;
+        let _ = folder.lock();
+        if read(&self.file(name, "json")).is_some() {
+            bail!("an instance called {name} is running already\nhint: stop it, or choose another name");
+        }
+        self.save(record)
+    }
+
+    pub fn save(&self, record: &Record) -> Result<()> {
+        let save = || -> Result<()> {
+            let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
+            std::io::Write::write_all(&mut draft, &serde_json::to_vec(record)?)?;
+            Ok(draft.persist(self.file(&record.name, "json")).map(drop)?)
+        };
+        save().with_context(|| format!("cannot write to {}", self.folder.display()))
+    }
+
+    pub fn remove(&self, name: &str) -> Result<()> {
+        match fs::remove_file(self.file(name, "json")) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// The files for the instance's standard output and error.
+    pub fn logs(&self, name: &str) -> [PathBuf; 2] {
+        ["out", "err"].map(|extension| self.file(name, extension))
+    }
+
+    fn file(&self, name: &str, extension: &str) -> PathBuf {
+        self.folder.join(format!("{name}.{extension}"))
+    }
+}
+
+/// A record whose process has ended counts as absent.
+fn read(file: &Path) -> Option<Record> {
+    let record: Record = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
+    (record.version == VERSION && record.boot == boot_id() && record.init.is_running()).then_some(record)
+}
+
+fn boot_id() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}

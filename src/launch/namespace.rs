@@ -1,0 +1,82 @@
+//! Creates namespaces, and gives up the capabilities that come with them.
+
+use anyhow::{Context, Result, anyhow};
+use caps::{CapSet, Capability};
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{getegid, geteuid, sethostname};
+
+use crate::host::namespaces::explain;
+use crate::request::launch::Isolation;
+use crate::sys;
+
+/// A caller that may mount already, such as root, keeps its user namespace and with it every user's files.
+pub fn needs_user_namespace(isolation: &Isolation) -> bool {
+    isolation.is_fakeroot || !caps::has_cap(None, CapSet::Effective, Capability::CAP_SYS_ADMIN).unwrap_or(false)
+}
+
+pub fn enter_user(isolation: &Isolation) -> Result<()> {
+    if !needs_user_namespace(isolation) {
+        return Ok(());
+    }
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let map = |id: u32| format!("{} {id} 1\n", if isolation.is_fakeroot { 0 } else { id });
+    unshare(CloneFlags::CLONE_NEWUSER).map_err(explain)?;
+    // An unprivileged process may map its group only once it has given up `setgroups`.
+    for (file, content) in [("setgroups", "deny".to_owned()), ("uid_map", map(uid)), ("gid_map", map(gid))] {
+        let written = std::fs::write(format!("/proc/self/{file}"), content);
+        written.map_err(|error| explain(Errno::from_raw(error.raw_os_error().unwrap_or(libc::EPERM))))?;
+    }
+    Ok(())
+}
+
+pub fn unshare_mounts() -> Result<()> {
+    unshare_one(CloneFlags::CLONE_NEWNS, "mnt")
+}
+
+/// The next child becomes process 1 of the new namespace.
+pub fn unshare_pids() -> Result<()> {
+    unshare_one(CloneFlags::CLONE_NEWPID, "pid")
+}
+
+pub fn isolate(isolation: &Isolation) -> Result<()> {
+    if isolation.ipc {
+        unshare_one(CloneFlags::CLONE_NEWIPC, "ipc")?;
+    }
+    if isolation.uts {
+        unshare_one(CloneFlags::CLONE_NEWUTS, "uts")?;
+    }
+    if let Some(name) = &isolation.hostname {
+        sethostname(name).context("cannot set the host name")?;
+    }
+    if isolation.network {
+        unshare_one(CloneFlags::CLONE_NEWNET, "net")?;
+        sys::socket::bring_loopback_up().context("cannot start the loopback interface")?;
+    }
+    Ok(())
+}
+
+fn unshare_one(flag: CloneFlags, kind: &str) -> Result<()> {
+    unshare(flag).map_err(|errno| match errno {
+        Errno::ENOSPC => anyhow!(
+            "cannot create a {kind} namespace: this node allows no more of them\n\
+             hint: ask an administrator to raise the sysctl user.max_{kind}_namespaces"
+        ),
+        Errno::EPERM | Errno::EACCES => explain(errno),
+        _ => anyhow!("cannot create a {kind} namespace: {}", errno.desc()),
+    })
+}
+
+/// `--fakeroot` keeps its capabilities, which reach no further than the container's user namespace.
+pub fn drop_privileges(is_fakeroot: bool) -> Result<()> {
+    nix::sys::prctl::set_no_new_privs().context("cannot set no_new_privs")?;
+    if is_fakeroot {
+        return Ok(());
+    }
+    // This takes CAP_SETPCAP. Without it, no_new_privs still stops uid 0 from regaining anything at exec.
+    let _ = caps::clear(None, CapSet::Bounding);
+    for set in [CapSet::Inheritable, CapSet::Permitted] {
+        caps::clear(None, set).context("cannot drop capabilities")?;
+    }
+    Ok(())
+}

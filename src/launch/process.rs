@@ -1,0 +1,43 @@
+//! Other processes, as `/proc` shows them.
+
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+/// Names one process for good, although pids are reused.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Identity {
+    pub pid: i32,
+    /// Clock ticks after boot.
+    started: u64,
+}
+
+impl Identity {
+    /// `None` if the process has ended.
+    pub fn of(pid: Pid) -> Option<Identity> {
+        let fields = status_fields(pid)?;
+        let is_running = !matches!(fields.first()?.as_str(), "Z" | "X");
+        is_running.then_some(Identity { pid: pid.as_raw(), started: fields.get(19)?.parse().ok()? })
+    }
+
+    pub fn is_running(self) -> bool {
+        Identity::of(Pid::from_raw(self.pid)) == Some(self)
+    }
+}
+
+pub fn parent(pid: Pid) -> Option<Pid> {
+    status_fields(pid)?.get(1)?.parse().ok().filter(|&parent| parent > 0).map(Pid::from_raw)
+}
+
+/// Whether the process started with the variable `name` set to `value`. Another user's never has it.
+pub fn has_variable(pid: Pid, name: &str, value: &str) -> bool {
+    let wanted = format!("{name}={value}");
+    let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    variables.split(|&byte| byte == 0).any(|variable| variable == wanted.as_bytes())
+}
+
+/// The fields of `stat` after the command's name, which may hold anything.
+fn status_fields(pid: Pid) -> Option<Vec<String>> {
+    let status = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let fields = status.rsplit(|&byte| byte == b')').next()?;
+    Some(String::from_utf8_lossy(fields).split_whitespace().map(str::to_owned).collect())
+}

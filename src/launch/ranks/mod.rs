@@ -1,0 +1,167 @@
+//! Lets the ranks of one step on one node share a user namespace and an image server.
+//!
+//! MPI's single-copy transfers are refused between sibling user namespaces, and a shared mount is decompressed once.
+//! The ranks meet at an abstract socket. Whoever binds it leads, and hands the socket to a thread of its image server,
+//! the usher, which gives each later rank the namespaces. No rank waits for any other than the leader's set-up.
+
+mod group;
+mod usher;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns};
+use nix::sys::socket::sockopt::PeerCredentials;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, getsockopt, socket};
+use nix::unistd::{Pid, geteuid};
+
+use self::group::Group;
+use self::usher::{Answer, Greeting, Usher};
+use super::{namespace, staging};
+use crate::request::launch::Isolation;
+use crate::serve::Companion;
+use crate::{message, sys};
+
+/// Any user can bind an abstract name, so there are spare ones.
+const NAMES: u8 = 3;
+/// How long a name may stay bound without answering before it counts as another user's.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// In each role, the process is in the container's user namespace.
+pub enum Role {
+    /// It serves its own image.
+    Alone { is_cut_off: bool },
+    /// It serves its image to the group.
+    Leader(Leader),
+    /// It is in the leader's staging area.
+    Follower,
+}
+
+pub struct Leader {
+    listener: UnixListener,
+    greeting: Greeting,
+    size: Option<usize>,
+}
+
+/// Tells the usher that the staging area is ready.
+pub struct Announcer(UnixStream);
+
+impl Role {
+    pub fn alone(isolation: &Isolation) -> Result<Role> {
+        namespace::enter_user(isolation).map(|()| Role::Alone { is_cut_off: false })
+    }
+
+    /// What keeps MPI from hanging in a rank that is in another user namespace than its peers.
+    pub fn variables(&self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Role::Alone { is_cut_off: true } => &[
+                ("OMPI_MCA_btl_vader_single_copy_mechanism", "none"),
+                ("OMPI_MCA_smsc", "^cma"),
+                ("UCX_POSIX_USE_PROC_LINK", "n"),
+            ],
+            _ => &[],
+        }
+    }
+}
+
+/// `volumes` is the key of what this rank needs served, if anything.
+pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Role> {
+    let cut_off = || namespace::enter_user(isolation).map(|()| Role::Alone { is_cut_off: true });
+    let has_user_namespace = namespace::needs_user_namespace(isolation);
+    let group = Group::of_this_process(isolation).filter(|_| has_user_namespace || volumes.is_some());
+    let Some(group) = group else { return Role::alone(isolation) };
+    if isolation.sharing == Some(false) {
+        return cut_off();
+    }
+    let greeting = Greeting { volumes: volumes.map(group::on_this_host), rank: group.rank };
+    for slot in 0..NAMES {
+        let name = format!("gpurun/{:016x}/{slot}", group.key);
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Ok(listener) = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?) {
+                namespace::enter_user(isolation)?;
+                return Ok(Role::Leader(Leader { listener, greeting, size: group.size }));
+            }
+            match call(&name) {
+                Some(usher) if getsockopt(&usher, PeerCredentials)?.uid() != geteuid().as_raw() => break,
+                Some(usher) => {
+                    // With no answer, the group has just ended or its leader has failed: start again.
+                    if let Some((answer, descriptors)) = greet(usher, greeting) {
+                        return join(answer, descriptors, has_user_namespace, greeting, group.size);
+                    }
+                }
+                None if Instant::now() > deadline => break,
+                None => {}
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    message::warning("another user holds this step's meeting place, so its ranks share no namespace or image server");
+    cut_off()
+}
+
+/// Without blocking, since a stranger's socket may never accept.
+fn call(name: &str) -> Option<UnixStream> {
+    let socket =
+        socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None).ok()?;
+    connect(socket.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes()).ok()?).ok()?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false).ok().map(|()| stream)
+}
+
+fn greet(mut usher: UnixStream, greeting: Greeting) -> Option<(Answer, Vec<OwnedFd>)> {
+    usher.write_all(&greeting.to_bytes()).ok()?;
+    let (tag, descriptors) = sys::socket::receive_descriptors(usher.as_fd())?;
+    Some((Answer::from_tag(tag)?, descriptors))
+}
+
+fn join(
+    answer: Answer,
+    descriptors: Vec<OwnedFd>,
+    has_user_namespace: bool,
+    greeting: Greeting,
+    size: Option<usize>,
+) -> Result<Role> {
+    const FAILURE: &str = "cannot join the other ranks\nhint: --no-sharens runs each rank on its own";
+    let mut descriptors = descriptors.into_iter();
+    let mut next = || descriptors.next().context(FAILURE);
+    let user = next()?;
+    // A namespace's owner has every capability over it from outside.
+    if has_user_namespace {
+        setns(user, CloneFlags::CLONE_NEWUSER).context(FAILURE)?;
+    }
+    Ok(match answer {
+        Answer::Follow => setns(next()?, CloneFlags::CLONE_NEWNS).context(FAILURE).map(|()| Role::Follower)?,
+        Answer::ServeYourself => Role::Alone { is_cut_off: false },
+        Answer::Lead => Role::Leader(Leader { listener: next()?.into(), greeting, size }),
+    })
+}
+
+impl Leader {
+    pub fn into_parts(self) -> Result<(Companion, Announcer)> {
+        let (announcer, announcements) = UnixStream::pair()?;
+        let user_namespace = File::open("/proc/self/ns/user").context("cannot open the user namespace")?;
+        let descriptors = vec![self.listener.as_raw_fd(), announcements.as_raw_fd(), user_namespace.as_raw_fd()];
+        let leader = Pid::this();
+        let run = move |control| {
+            // If the leader fails first, closing the listener sends the other ranks back to the start.
+            if let Some((_, mut staging)) = sys::socket::receive_descriptors(announcements.as_fd()) {
+                Usher::new(self, leader, user_namespace.into(), staging.pop(), control).run();
+            }
+        };
+        Ok((Companion { descriptors, run: Box::new(run) }, Announcer(announcer)))
+    }
+}
+
+impl Announcer {
+    pub fn announce(self) {
+        if let Ok(mounts) = File::open(staging::on_host("/proc/self/ns/mnt".as_ref())) {
+            let _ = sys::socket::send_descriptors(self.0.as_fd(), 0, &[mounts.as_fd()]);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The staging area: a tmpfs that is `/` while the container is put together. The host's tree lies under `/host`,
+//! where no mount of ours can hide a bind's source.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use nix::errno::Errno;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{chdir, chroot, pivot_root};
+
+use super::namespace;
+use crate::host::namespaces::explain;
+use crate::plan::mount::{Mount, Source};
+use crate::sys;
+
+const HOST: &str = "/host";
+/// The container's root, as it grows.
+pub const ROOT: &str = "/root";
+/// A tmpfs for generated files. Unlike the rest of the staging area, ranks do not share it.
+pub const OWN: &str = "/own";
+pub const SHARED_MEMORY: &str = "/shm";
+/// The staging area is mounted here for a moment. Any directory would do, and this one always exists.
+const FOOTHOLD: &str = "/proc";
+
+const NONE: Option<&str> = None;
+
+/// Where a host path that is free of links lies in the staging area.
+pub fn on_host(path: &Path) -> PathBuf {
+    Path::new(HOST).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Runs on the host, because an absolute link would lead out of `/host`.
+pub fn resolve_sources(mounts: &mut [Mount]) {
+    for mount in mounts {
+        if let Source::Host { path, .. } = &mut mount.source
+            && let Ok(resolved) = std::fs::canonicalize(&path)
+        {
+            *path = resolved;
+        }
+    }
+}
+
+pub fn enter() -> Result<()> {
+    namespace::unshare_mounts()?;
+    // A slave still receives what the host mounts later, such as an automounted project folder.
+    mount(NONE, "/", NONE, MsFlags::MS_SLAVE | MsFlags::MS_REC, NONE).map_err(explain)?;
+    match pivot_to_tmpfs() {
+        // A diskless node runs from the initial RAM file system, which cannot be pivoted away, but a copy of it can.
+        Err(Errno::EINVAL) => replace_root_with_copy().and_then(|()| pivot_to_tmpfs()),
+        other => other,
+    }
+    .map_err(|errno| match errno {
+        Errno::EPERM | Errno::EACCES => explain(errno),
+        _ => anyhow!("cannot change the root directory: {}", errno.desc()),
+    })?;
+    for directory in [ROOT, OWN, SHARED_MEMORY] {
+        std::fs::create_dir(directory).with_context(|| format!("cannot create {directory} in memory"))?;
+    }
+    Ok(std::fs::set_permissions(SHARED_MEMORY, PermissionsExt::from_mode(0o1777))?)
+}
+
+fn pivot_to_tmpfs() -> nix::Result<()> {
+    let old_root = format!("{FOOTHOLD}{HOST}");
+    mount_memory(FOOTHOLD.as_ref(), 0o755)?;
+    nix::unistd::mkdir(old_root.as_str(), nix::sys::stat::Mode::S_IRWXU)?;
+    pivot_root(FOOTHOLD, old_root.as_str()).or_else(|errno| umount2(FOOTHOLD, MntFlags::MNT_DETACH).and(Err(errno)))?;
+    chdir("/")
+}
+
+fn replace_root_with_copy() -> nix::Result<()> {
+    bind("/".as_ref(), FOOTHOLD.as_ref())?;
+    chdir(FOOTHOLD)?;
+    mount(Some("."), "/", NONE, MsFlags::MS_MOVE, NONE)?;
+    chroot(".")
+}
+
+pub fn enter_container() -> Result<()> {
+    // With both arguments the same, the old root lands on top of the new one and needs no directory in the image.
+    chdir(ROOT)
+        .and_then(|()| pivot_root(".", "."))
+        .and_then(|()| umount2(".", MntFlags::MNT_DETACH))
+        .and_then(|()| chdir("/"))
+        .context("cannot enter the container's root")
+}
+
+pub fn mount_memory(at: &Path, mode: u32) -> nix::Result<()> {
+    mount_kernel("tmpfs", at, MsFlags::MS_NODEV, &format!("mode={mode:o}"))
+}
+
+pub fn mount_kernel(kind: &str, at: &Path, flags: MsFlags, options: &str) -> nix::Result<()> {
+    mount(Some(kind), at, Some(kind), flags | MsFlags::MS_NOSUID, Some(options))
+}
+
+/// Always recursive: the kernel refuses to part a host mount from the mounts beneath it.
+pub fn bind(source: &Path, target: &Path) -> nix::Result<()> {
+    mount(Some(source), target, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
+}
+
+/// Makes a file system read-only under all its mounts.
+pub fn freeze(at: &Path) -> nix::Result<()> {
+    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    mount(NONE, at, NONE, flags, NONE)
+}
+
+/// Makes a bind read-only, with the mounts beneath it.
+pub fn make_read_only(target: &Path) -> Result<()> {
+    if sys::mount::set_read_only_recursively(target).is_ok() {
+        return Ok(());
+    }
+    remount_read_only(target).context("cannot make it read-only")?;
+    if target.is_dir() {
+        let table = std::fs::read(on_host("/proc/self/mountinfo".as_ref())).context("cannot list the mounts")?;
+        for below in mount_points(&table).filter(|point| point != target && point.starts_with(target)) {
+            // A mount that cannot be reached cannot be written either.
+            match remount_read_only(&below) {
+                Ok(()) | Err(Errno::EACCES | Errno::ENOENT | Errno::EINVAL) => {}
+                Err(errno) => return Err(errno).with_context(|| format!("cannot make {} read-only", below.display())),
+            }
+        }
+    }
+    Ok(())
+}
+
+fn remount_read_only(target: &Path) -> nix::Result<()> {
+    // The kernel locks these on mounts inherited from the host, and refuses a remount that leaves one out.
+    let locked = [
+        (FsFlags::ST_NOSUID, MsFlags::MS_NOSUID),
+        (FsFlags::ST_NODEV, MsFlags::MS_NODEV),
+        (FsFlags::ST_NOEXEC, MsFlags::MS_NOEXEC),
+    ];
+    let present = statvfs(target)?.flags();
+    let kept: MsFlags = locked.into_iter().filter(|(flag, _)| present.contains(*flag)).map(|(_, flag)| flag).collect();
+    mount(NONE, target, NONE, kept | MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)
+}
+
+/// The fifth field of each line of `mountinfo`, where awkward bytes stand as a backslash and three octal digits.
+fn mount_points(table: &[u8]) -> impl Iterator<Item = PathBuf> {
+    table.split(|&byte| byte == b'\n').filter_map(|line| {
+        let mut pieces = line.split(|&byte| byte == b' ').nth(4)?.split(|&byte| byte == b'\\');
+        let mut path = pieces.next()?.to_vec();
+        for piece in pieces {
+            let (digits, rest) = piece.split_at_checked(3)?;
+            path.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
+            path.extend(rest);
+        }
+        Some(<std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(path).into())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mount_points_are_unescaped() {
+        let table = b"1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 0:3 / /a\\040b\\134c rw - tmpfs none rw\n";
+        assert_eq!(mount_points(table).collect::<Vec<_>>(), [Path::new("/"), Path::new(r"/a b\c")]);
+    }
+}

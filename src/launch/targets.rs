@@ -1,0 +1,121 @@
+//! Finds and makes mount points in the container's growing root.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::staging::{self, OWN, ROOT};
+
+const MAX_LINKS: usize = 40;
+
+/// A path of the container, as a path of the staging area that holds no link.
+pub struct Target {
+    /// The deepest part that exists.
+    pub existing: PathBuf,
+    missing: Vec<OsString>,
+}
+
+impl Target {
+    /// Follows links by hand: the kernel would let the image's absolute links lead out of it.
+    pub fn find(path: &Path, follows_last_link: bool) -> io::Result<Target> {
+        let mut target = Target { existing: ROOT.into(), missing: Vec::new() };
+        let mut pending = components(path);
+        let mut links = 0;
+        while let Some(name) = pending.pop() {
+            if name == ".." {
+                if target.missing.pop().is_none() && target.existing != Path::new(ROOT) {
+                    target.existing.pop();
+                }
+                continue;
+            }
+            let next = target.existing.join(&name);
+            let found = if target.exists() { fs::symlink_metadata(&next) } else { Err(ErrorKind::NotFound.into()) };
+            match found {
+                Ok(metadata) if metadata.is_symlink() && (follows_last_link || !pending.is_empty()) => {
+                    links += 1;
+                    if links > MAX_LINKS {
+                        return Err(io::Error::from_raw_os_error(libc::ELOOP));
+                    }
+                    let destination = fs::read_link(&next)?;
+                    if destination.is_absolute() {
+                        target.existing = ROOT.into();
+                    }
+                    pending.extend(components(&destination));
+                }
+                Ok(_) => target.existing = next,
+                Err(error) if error.kind() == ErrorKind::NotFound => target.missing.push(name),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(target)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.missing.is_empty()
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.missing.iter().fold(self.existing.clone(), |path, name| path.join(name))
+    }
+
+    /// Creates the missing directories, and has `make` create the last component. A parent that cannot be written is
+    /// first covered with a copy in memory, so the image stays untouched.
+    pub fn create(&self, make: impl Fn(&Path) -> io::Result<()>) -> Result<PathBuf> {
+        let path = self.path();
+        let attempt = || {
+            let parent = path.parent().filter(|_| self.missing.len() > 1);
+            parent.map_or(Ok(()), fs::create_dir_all).and_then(|()| make(&path))
+        };
+        match attempt() {
+            // Another rank made it in a directory that both have bound.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists && !path.is_symlink() => {}
+            Err(error)
+                if matches!(error.raw_os_error(), Some(libc::EROFS | libc::EACCES | libc::EPERM | libc::ENOSYS)) =>
+            {
+                let mode = fs::metadata(&self.existing)?.mode() & 0o7777 | 0o700;
+                let copy = new_own_path()?;
+                fs::create_dir(&copy)?;
+                fs::set_permissions(&copy, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+                cover(&self.existing, &copy)?;
+                attempt()?;
+            }
+            other => other?,
+        }
+        Ok(path)
+    }
+}
+
+/// Last first.
+fn components(path: &Path) -> Vec<OsString> {
+    let named = path.components().filter(|component| matches!(component, Component::Normal(_) | Component::ParentDir));
+    named.rev().map(|component| component.as_os_str().to_owned()).collect()
+}
+
+/// A name in this launch's own tmpfs that nothing has yet.
+pub fn new_own_path() -> io::Result<PathBuf> {
+    Ok(Path::new(OWN).join(fs::read_dir(OWN)?.count().to_string()))
+}
+
+pub fn make_file(path: &Path) -> io::Result<()> {
+    File::create_new(path).map(drop)
+}
+
+/// Binds each entry of `directory` into the empty `copy`, then puts the copy in its place.
+pub fn cover(directory: &Path, copy: &Path) -> Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        let (original, twin, kind) = (entry.path(), copy.join(entry.file_name()), entry.file_type()?);
+        if kind.is_symlink() {
+            symlink(fs::read_link(&original)?, &twin)?;
+            continue;
+        }
+        if kind.is_dir() { fs::create_dir(&twin) } else { make_file(&twin) }?;
+        staging::bind(&original, &twin)
+            .with_context(|| format!("cannot keep {} in view", entry.file_name().display()))?;
+    }
+    Ok(staging::bind(copy, directory)?)
+}

@@ -1,0 +1,188 @@
+//! Gets each of the plan's file systems into the staging area, and stacks the root from them.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::namespace;
+use super::ranks::Role;
+use super::staging::{self, OWN, ROOT};
+use crate::image::{Storage, Volume};
+use crate::overlay::{self, Lock, Upper};
+use crate::plan::Plan;
+use crate::plan::layers::Writes;
+use crate::plan::mount::Access;
+use crate::request::settings::Settings;
+use crate::serve::{self, Export, Server};
+
+/// Where a file system is in the staging area.
+struct Place {
+    directory: PathBuf,
+    /// A writable ext3 file system that is still to be mounted there.
+    pending: Option<(Volume, Lock)>,
+}
+
+pub struct Volumes {
+    exports: Vec<Export>,
+    root: Place,
+    overlays: Vec<Place>,
+    upper: Upper,
+    data: Vec<Place>,
+}
+
+impl Volumes {
+    /// Runs on the host: takes locks, and extracts what cannot be served.
+    pub fn prepare(plan: &Plan, settings: &Settings) -> Result<Volumes> {
+        let layers = &plan.layers;
+        let mut placer = Placer {
+            settings,
+            uses_fuse: !plan.is_extracted && serve::is_available(),
+            exports: Vec::new(),
+            written: 0,
+        };
+        let root = placer.place(&layers.root, matches!(layers.writes, Writes::Root), layers.is_stacked())?;
+        if let Some(export) = placer.exports.first_mut() {
+            export.stubs = plan.stubs.clone();
+        }
+        let overlays =
+            layers.overlays.iter().map(|overlay| placer.place(overlay, false, true)).collect::<Result<_>>()?;
+        let data = plan.data.iter().map(|(volume, access)| placer.place(volume, *access == Access::ReadWrite, false));
+        let data = data.collect::<Result<_>>()?;
+        let upper = match &layers.writes {
+            Writes::Nowhere | Writes::Root => Upper::None,
+            Writes::Memory => Upper::Memory,
+            Writes::Overlay(volume) if matches!(volume.storage, Storage::Directory) => {
+                Upper::Directory(staged(&volume.path)?)
+            }
+            Writes::Overlay(volume) => Upper::Ext(volume.clone(), overlay::lock_for_writing(volume)?),
+        };
+        Ok(Volumes { exports: placer.exports, root, overlays, upper, data })
+    }
+
+    /// Launches with the same key can use one server. `None` means that there is nothing to serve.
+    pub fn key(&self) -> Option<u64> {
+        let mut hasher = DefaultHasher::new();
+        for export in &self.exports {
+            (export.volume.identity(), export.is_layer).hash(&mut hasher);
+        }
+        (!self.exports.is_empty()).then(|| hasher.finish())
+    }
+
+    /// Ends in a staging area of this launch's own, with every served file system in it.
+    pub fn mount(&mut self, role: Role, settings: &Settings) -> Result<()> {
+        let exports = std::mem::take(&mut self.exports);
+        let (companion, announcer) = match role {
+            Role::Follower => return own_staging(true),
+            Role::Leader(leader) => {
+                leader.into_parts().map(|(companion, announcer)| (Some(companion), Some(announcer)))?
+            }
+            Role::Alone { .. } => (None, None),
+        };
+        let count = exports.len();
+        let mut server = None;
+        if count > 0 || companion.is_some() {
+            server = Some(Server::start(exports, &[], settings, companion)?);
+        }
+        staging::enter()?;
+        if let Some(mut server) = server {
+            for index in 0..count {
+                std::fs::create_dir(served(index))?;
+                server.mount(index, &served(index))?;
+            }
+            server.release()?;
+        }
+        let is_shared = announcer.is_some();
+        if let Some(announcer) = announcer {
+            announcer.announce();
+        }
+        own_staging(is_shared)
+    }
+
+    pub fn assemble_root(&mut self, plan: &Plan) -> Result<()> {
+        for place in [&mut self.root].into_iter().chain(&mut self.data) {
+            if let Some((volume, lock)) = place.pending.take() {
+                std::fs::create_dir(&place.directory)?;
+                overlay::mount_writable_ext(&volume, lock, &place.directory)?;
+            }
+        }
+        let layers = &plan.layers;
+        if layers.is_stacked() {
+            let mut lowers = vec![self.root.directory.clone()];
+            for (place, volume) in self.overlays.iter().zip(&layers.overlays) {
+                lowers.push(layer_top(&place.directory, volume)?);
+            }
+            return overlay::mount_stack(&lowers, std::mem::replace(&mut self.upper, Upper::None), ROOT.as_ref());
+        }
+        let context = || format!("cannot mount {}", layers.root.path.display());
+        staging::bind(&self.root.directory, ROOT.as_ref()).with_context(context)?;
+        match layers.writes {
+            Writes::Root => Ok(()),
+            _ => staging::make_read_only(ROOT.as_ref()).with_context(context),
+        }
+    }
+
+    pub fn data_directory(&self, index: usize) -> &Path {
+        &self.data[index].directory
+    }
+}
+
+struct Placer<'a> {
+    settings: &'a Settings,
+    uses_fuse: bool,
+    exports: Vec<Export>,
+    written: usize,
+}
+
+impl Placer<'_> {
+    fn place(&mut self, volume: &Volume, is_writable: bool, is_layer: bool) -> Result<Place> {
+        let directory = match volume.storage {
+            Storage::Directory => staged(&volume.path)?,
+            _ if is_writable => {
+                self.written += 1;
+                let pending = Some((volume.clone(), overlay::lock_for_writing(volume)?));
+                return Ok(Place { directory: Path::new(OWN).join(format!("written-{}", self.written)), pending });
+            }
+            _ => {
+                if matches!(volume.storage, Storage::Ext(_)) {
+                    overlay::lock_for_reading(volume)?;
+                }
+                if self.uses_fuse {
+                    self.exports.push(Export { volume: volume.clone(), stubs: Vec::new(), is_layer });
+                    served(self.exports.len() - 1)
+                } else {
+                    staged(&volume.extracted(&self.settings.speed.node_cache())?)?
+                }
+            }
+        };
+        Ok(Place { directory, pending: None })
+    }
+}
+
+fn served(index: usize) -> PathBuf {
+    format!("/served-{index}").into()
+}
+
+fn staged(directory: &Path) -> Result<PathBuf> {
+    let resolved = std::fs::canonicalize(directory).with_context(|| format!("cannot reach {}", directory.display()))?;
+    Ok(staging::on_host(&resolved))
+}
+
+fn own_staging(is_shared: bool) -> Result<()> {
+    if is_shared {
+        namespace::unshare_mounts()?;
+    }
+    staging::mount_memory(OWN.as_ref(), 0o755).context("cannot mount a tmpfs")
+}
+
+/// An ext3 overlay keeps its files in `upper/`, and so does a directory that has been a writable overlay.
+fn layer_top(directory: &Path, volume: &Volume) -> Result<PathBuf> {
+    let upper = directory.join("upper");
+    let has_upper = upper.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
+    ensure!(
+        has_upper || !matches!(volume.storage, Storage::Ext(_)),
+        "the overlay {} has no upper directory\nhint: use it writable once, or make one with `gpurun overlay create`",
+        volume.path.display()
+    );
+    Ok(if has_upper && !matches!(volume.storage, Storage::Squashfs(_)) { upper } else { directory.to_owned() })
+}

@@ -1,0 +1,39 @@
+//! The mount points that an image lacks. The image server adds them to its tree, which costs a launch nothing;
+//! whatever this misses, the launcher makes more slowly.
+
+use std::path::PathBuf;
+
+use super::mount::{Mount, Source};
+use crate::format::tree::Tree;
+use crate::image;
+use crate::serve::Stub;
+
+/// Programs look for this directory to learn that they are in a container.
+pub const MARKER: &str = "/.singularity.d";
+
+pub fn missing(tree: &dyn Tree, mounts: &[Mount]) -> Vec<Stub> {
+    let mut stubs = Vec::new();
+    let mut mounted: Vec<PathBuf> = Vec::new();
+    for mount in mounts {
+        if mounted.iter().any(|above| mount.target.starts_with(above)) {
+            continue;
+        }
+        let Ok(found) = image::resolve(tree, &mount.target) else { continue };
+        if found.node.is_none() && !mounted.iter().any(|above| found.path.starts_with(above)) {
+            stubs.push(Stub { path: found.path.clone(), is_directory: is_directory(&mount.source) });
+        }
+        mounted.push(found.path);
+    }
+    if let Ok(image::Resolved { path, node: None }) = image::resolve(tree, MARKER.as_ref()) {
+        stubs.push(Stub { path, is_directory: true });
+    }
+    stubs
+}
+
+fn is_directory(source: &Source) -> bool {
+    match source {
+        Source::Host { path, .. } => path.is_dir(),
+        Source::Content { .. } | Source::Symlink { .. } => false,
+        Source::Memory { .. } | Source::Throwaway | Source::Data { .. } | Source::Kernel(_) => true,
+    }
+}
