@@ -2,9 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
 use super::{entries, kernel_value};
+
+const WSL_NODE: &str = "/dev/dxg";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Gpu {
@@ -34,19 +37,31 @@ pub fn gpus() -> Vec<Gpu> {
             gpus.push(Gpu { minor, ..Gpu::default() });
         }
     }
-    for gpu in &mut gpus {
-        // A device cgroup answers `access` as it does `open`.
-        gpu.is_open = access(&gpu.node(), AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
+    // A device cgroup answers `access` as it does `open`.
+    let answers: Vec<_> = gpus.iter().map(|gpu| access(&gpu.node(), AccessFlags::R_OK | AccessFlags::W_OK)).collect();
+    // On a node that has just booted, the first use makes the nodes.
+    let are_unmade = answers.iter().all(|&answer| answer == Err(Errno::ENOENT));
+    for (gpu, answer) in gpus.iter_mut().zip(answers) {
+        gpu.is_open = are_unmade || answer.is_ok();
     }
     // Sites make spare nodes, which lead nowhere and must not shift the indices of real GPUs.
     gpus.sort_by_key(|gpu| (gpu.bus.is_none(), gpu.bus.clone(), gpu.minor));
     gpus
 }
 
+pub fn open_only(gpus: &[Gpu]) -> Vec<Gpu> {
+    gpus.iter().filter(|gpu| gpu.is_open).cloned().collect()
+}
+
+/// WSL has one node for all GPUs and no procfs entries, so they cannot be counted from here.
+pub fn are_opaque() -> bool {
+    Path::new(WSL_NODE).exists()
+}
+
 /// Everything under `/dev` that belongs to the driver.
 pub fn nodes() -> Vec<PathBuf> {
     let is_ours =
-        |path: &PathBuf| path.to_str().is_some_and(|path| path.starts_with("/dev/nvidia") || path == "/dev/dxg");
+        |path: &PathBuf| path.to_str().is_some_and(|path| path.starts_with("/dev/nvidia") || path == WSL_NODE);
     let mut nodes: Vec<PathBuf> = entries("/dev").filter(is_ours).collect();
     nodes.sort();
     nodes

@@ -1,7 +1,10 @@
 //! Facts about the node.
 
+pub mod allocation;
+pub mod claims;
 pub mod devices;
 pub mod driver;
+pub mod hooks;
 pub mod libraries;
 pub mod namespaces;
 pub mod nvml;
@@ -29,12 +32,11 @@ fn search_path(variable: &str) -> Vec<PathBuf> {
     std::env::split_paths(&std::env::var_os(variable).unwrap_or_default()).filter(|path| path.is_absolute()).collect()
 }
 
-fn is_program(path: &Path) -> bool {
-    access(path, AccessFlags::X_OK).is_ok() && path.is_file()
+fn first_program(directories: impl IntoIterator<Item = PathBuf>, name: &str) -> Option<PathBuf> {
+    let is_program = |path: &PathBuf| access(path, AccessFlags::X_OK).is_ok() && path.is_file();
+    directories.into_iter().map(|directory| directory.join(name)).find(is_program)
 }
 
-/// Looks on `PATH`, then in the system's folders: a workflow engine may have emptied the environment.
 pub fn find_program(name: &str) -> Option<PathBuf> {
-    let directories = search_path("PATH").into_iter().chain(["/usr/bin", "/usr/sbin"].map(PathBuf::from));
-    directories.map(|directory| directory.join(name)).find(|path| is_program(path))
+    first_program(search_path("PATH"), name)
 }

@@ -1,18 +1,19 @@
 //! Finds the user-space half of the NVIDIA driver that belongs to the running kernel module.
 
 mod cdi;
+mod nodes;
 mod parts;
 mod places;
 
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
+pub use self::nodes::missing_node;
 pub use self::parts::{Parts, VendorFile};
 pub use self::places::Origin;
 use self::places::Place;
 use super::libraries::{HostLibraries, Library};
-use super::{entries, find_program, kernel_value};
+use super::{entries, kernel_value};
 use crate::request::settings::gpu::GpuSettings;
 
 #[derive(Clone, Debug)]
@@ -141,24 +142,6 @@ impl Display for Missing {
 }
 
 impl std::error::Error for Missing {}
-
-pub const UNIFIED_MEMORY_NODE: &str = "/dev/nvidia-uvm";
-
-/// Has the setuid `nvidia-modprobe` load the modules and make the device nodes. libcuda would run it by itself, but
-/// setuid has no effect inside a user namespace. The caller looks at `/dev` to see whether it worked.
-pub fn load_modules(minors: impl IntoIterator<Item = u32>) {
-    let Some(program) = find_program("nvidia-modprobe") else { return };
-    let run = |arguments: &[String]| {
-        let _ = Command::new(&program).args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).status();
-    };
-    if !Path::new(UNIFIED_MEMORY_NODE).exists() {
-        run(&["-u".into(), "-c=0".into()]);
-    }
-    let nodes: Vec<String> = minors.into_iter().map(|minor| format!("-c={minor}")).collect();
-    if !nodes.is_empty() {
-        run(&nodes);
-    }
-}
 
 #[cfg(test)]
 mod tests {

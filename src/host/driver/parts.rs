@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Driver, version_in_name};
 use crate::host::libraries::{HostLibraries, Library};
-use crate::host::{entries, find_program, is_program};
+use crate::host::{entries, first_program, search_path};
 
 /// NVIDIA's libraries that have version numbers of their own are told by these.
 const OWN_PREFIXES: [&str; 6] =
@@ -24,6 +24,7 @@ const FOREIGN_PREFIXES: [&str; 10] = [
     "libnvidia-wfb",
     "libnvidia-container",
 ];
+const SYSTEM_PROGRAMS: &str = "/usr/bin";
 const MAIN_PROGRAM: &str = "nvidia-smi";
 const OTHER_PROGRAMS: [&str; 6] = [
     "nvidia-debugdump",
@@ -134,19 +135,26 @@ impl Driver {
         }
     }
 
+    /// The copy that was installed with these libraries comes before any on `PATH`.
+    pub(super) fn find_program(&self, name: &str) -> Option<PathBuf> {
+        first_program(self.program_directories(), name)
+            .or_else(|| first_program(search_path("PATH"), name))
+            .or_else(|| first_program([SYSTEM_PROGRAMS.into()], name))
+    }
+
+    fn program_directories(&self) -> impl Iterator<Item = PathBuf> {
+        let own = self.prefixes.iter().filter(|&prefix| prefix != Path::new("/usr") && prefix != Path::new("/"));
+        own.map(|prefix| prefix.join("bin")).chain([self.directory.clone()])
+    }
+
     /// `PATH` may be long and on a slow file system, so only `nvidia-smi` is looked for there.
     fn programs(&self) -> Vec<PathBuf> {
-        let (system, own): (Vec<&PathBuf>, _) =
-            self.prefixes.iter().partition(|&prefix| prefix == Path::new("/usr") || prefix == Path::new("/"));
-        let mut directories: Vec<PathBuf> = own.iter().map(|prefix| prefix.join("bin")).collect();
-        directories.push(self.directory.clone());
-        let find = |directories: &[PathBuf], name| {
-            directories.iter().map(|directory| directory.join(name)).find(|path| is_program(path))
-        };
-        let main = find(&directories, MAIN_PROGRAM).or_else(|| find_program(MAIN_PROGRAM));
-        directories.extend(main.as_deref().and_then(Path::parent).map(Path::to_owned));
-        directories.extend(system.iter().map(|prefix| prefix.join("bin")));
-        main.into_iter().chain(OTHER_PROGRAMS.into_iter().filter_map(|name| find(&directories, name))).collect()
+        let main = self.find_program(MAIN_PROGRAM);
+        let beside = main.as_deref().and_then(Path::parent).map(Path::to_owned);
+        let directories: Vec<PathBuf> =
+            self.program_directories().chain(beside).chain([SYSTEM_PROGRAMS.into()]).collect();
+        let others = OTHER_PROGRAMS.into_iter().filter_map(|name| first_program(directories.iter().cloned(), name));
+        main.into_iter().chain(others).collect()
     }
 
     fn vendor_files(&self) -> Vec<VendorFile> {

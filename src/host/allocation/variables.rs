@@ -1,0 +1,68 @@
+//! An environment to read a job from: this process's, or that of one of its ancestors.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use crate::host::kernel_value;
+
+/// An engine puts a wrapper script or two between the job and the runtime.
+const GENERATIONS: usize = 4;
+
+#[derive(Clone, Debug, Default)]
+pub struct Variables(BTreeMap<OsString, OsString>);
+
+impl Variables {
+    pub fn of_this_process() -> Variables {
+        std::env::vars_os().collect()
+    }
+
+    /// The parent first. Each has the environment with which it was started, as far as they may be read.
+    pub fn of_ancestors() -> impl Iterator<Item = (u32, Variables)> {
+        let parent_of = |pid: &u32| {
+            let status = kernel_value(format!("/proc/{pid}/stat"))?;
+            status.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+        };
+        let ancestors = std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of);
+        ancestors.take(GENERATIONS).map_while(|pid| {
+            let block = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
+            let pairs = block.split(|&byte| byte == 0).filter_map(|pair| {
+                let equals = memchr::memchr(b'=', pair)?;
+                Some((OsStr::from_bytes(&pair[..equals]), OsStr::from_bytes(&pair[equals + 1..])))
+            });
+            Some((pid, pairs.collect()))
+        })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&OsStr> {
+        self.0.get(OsStr::new(name)).map(OsString::as_os_str)
+    }
+
+    /// A value that is text, and not empty.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.get(name)?.to_str().filter(|text| !text.is_empty())
+    }
+
+    pub fn number(&self, name: &str) -> Option<usize> {
+        self.text(name)?.trim().parse().ok()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().filter_map(|name| name.to_str())
+    }
+}
+
+impl<Name: Into<OsString>, Value: Into<OsString>> FromIterator<(Name, Value)> for Variables {
+    fn from_iter<Pairs: IntoIterator<Item = (Name, Value)>>(pairs: Pairs) -> Variables {
+        Variables(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}
+
+#[cfg(test)]
+impl Variables {
+    /// From `A=1 B=2`, with `~` for a space in a value.
+    pub fn from_words(words: &str) -> Variables {
+        let pairs = words.split_whitespace().filter_map(|word| word.split_once('='));
+        pairs.map(|(name, value)| (name, value.replace('~', " "))).collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! Paths in hooks: globs, with `${NAME}` and `${NAME:-default}` in them.
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use crate::host::allocation::Variables;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern(Vec<Piece>);
+
+#[derive(Clone, Debug)]
+enum Piece {
+    Text(String),
+    Variable { name: String, default: Option<String> },
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(source: String) -> Result<Pattern, String> {
+        let mut pieces = Vec::new();
+        let mut rest = source.as_str();
+        while let Some((text, after)) = rest.split_once("${") {
+            let (inner, after) = after.split_once('}').ok_or("a `${` has no `}`")?;
+            let (name, default) = inner.split_once(":-").map_or((inner, None), |(name, default)| (name, Some(default)));
+            pieces.push(Piece::Text(text.into()));
+            pieces.push(Piece::Variable { name: name.into(), default: default.map(str::to_owned) });
+            rest = after;
+        }
+        pieces.push(Piece::Text(rest.into()));
+        Ok(Pattern(pieces))
+    }
+}
+
+impl Pattern {
+    /// `None` if a variable without a default is unset or empty.
+    pub fn expand(&self, variables: &Variables) -> Option<OsString> {
+        self.fill(variables, |value| Some(value.to_owned()))
+    }
+
+    /// The absolute host paths that exist and match. A variable's value is never a glob.
+    pub fn matches(&self, variables: &Variables) -> Vec<PathBuf> {
+        let is_glob = self.0.iter().any(|piece| matches!(piece, Piece::Text(text) if text.contains(['*', '?', '['])));
+        let found: Vec<PathBuf> = if is_glob {
+            let pattern = self.fill(variables, |value| Some(glob::Pattern::escape(value.to_str()?).into()));
+            let paths =
+                pattern.and_then(|pattern| glob::glob(pattern.to_str().filter(|text| text.starts_with('/'))?).ok());
+            paths.into_iter().flatten().flatten().collect()
+        } else {
+            self.expand(variables).into_iter().map(PathBuf::from).collect()
+        };
+        found.into_iter().filter(|path| path.is_absolute() && path.exists()).collect()
+    }
+
+    fn fill(&self, variables: &Variables, quote: impl Fn(&OsStr) -> Option<OsString>) -> Option<OsString> {
+        let fill_piece = |piece: &Piece| match piece {
+            Piece::Text(text) => Some(text.into()),
+            Piece::Variable { name, default } => {
+                quote(variables.get(name).filter(|value| !value.is_empty()).or(default.as_deref().map(OsStr::new))?)
+            }
+        };
+        self.0.iter().map(fill_piece).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pattern(source: &str) -> Pattern {
+        source.to_owned().try_into().unwrap()
+    }
+
+    #[test]
+    fn an_unset_variable_without_a_default_gives_nothing() {
+        let variables = Variables::from_words("A=/a EMPTY=");
+        let cases =
+            [("${A}/x", Some("/a/x")), ("${B}/x", None), ("${EMPTY}/x", None), ("${EMPTY:-/d}$A", Some("/d$A"))];
+        for (source, expected) in cases {
+            assert_eq!(pattern(source).expand(&variables), expected.map(OsString::from), "{source}");
+        }
+        assert!(Pattern::try_from("${A".to_owned()).is_err());
+    }
+
+    #[test]
+    fn a_variables_value_is_no_glob() {
+        let top = tempfile::tempdir().unwrap();
+        for folder in ["job[1]/a", "job1/a"] {
+            std::fs::create_dir_all(top.path().join(folder)).unwrap();
+        }
+        let variables: Variables = [("JOB", top.path().join("job[1]"))].into_iter().collect();
+        for source in ["${JOB}/*", "${JOB}/a"] {
+            assert_eq!(pattern(source).matches(&variables), [top.path().join("job[1]/a")], "{source}");
+        }
+    }
+}

@@ -1,0 +1,315 @@
+//! Narrows the allocation by `--gpus` and `--gpu-per-rank`. Nothing here reaches outside what the job was granted.
+
+use std::cell::OnceCell;
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use crate::host::allocation::visible::{self, Device};
+use crate::host::allocation::{self, Allocation, DEVICE_ORDER, Grant, LocalRank, VISIBLE_DEVICES};
+use crate::host::claims;
+use crate::host::devices::Gpu;
+use crate::host::driver::Driver;
+use crate::host::nvml::{self, ComputeMode, GpuState, Survey};
+use crate::message;
+use crate::request::settings::gpu::WithoutGrant;
+use crate::request::{GpuRequest, Persona};
+
+/// The value of `--gpus`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selection {
+    All,
+    None,
+    These(Vec<String>),
+    Idle(usize),
+}
+
+impl Selection {
+    pub fn parse(text: &str) -> Result<Selection> {
+        let is_gpu =
+            |item: &String| item.parse::<usize>().is_ok() || item.starts_with("GPU-") || item.starts_with("MIG-");
+        let items: Vec<String> = text.split(',').map(|item| item.trim().to_owned()).collect();
+        let selection = match text.trim().to_ascii_lowercase().as_str() {
+            "all" => Some(Selection::All),
+            "none" => Some(Selection::None),
+            "auto" => Some(Selection::Idle(1)),
+            other => match other.strip_prefix("auto:") {
+                Some(count) => count.parse().ok().filter(|&count| count > 0).map(Selection::Idle),
+                None => items.iter().all(is_gpu).then_some(Selection::These(items)),
+            },
+        };
+        selection.ok_or_else(|| {
+            anyhow!("--gpus {text} is not a choice of GPUs\nhint: give all, none, auto, auto:N, or a list such as 0,2")
+        })
+    }
+}
+
+pub struct Chooser<'a> {
+    pub request: &'a GpuRequest,
+    pub without_grant: WithoutGrant,
+    pub allocation: &'a Allocation,
+    /// Those that open.
+    pub gpus: &'a [Gpu],
+    pub driver: Option<&'a Driver>,
+    pub survey: OnceCell<Option<Survey>>,
+}
+
+pub struct Choice {
+    pub devices: Vec<Device>,
+    /// What `CUDA_VISIBLE_DEVICES` must be, if anything.
+    value: Option<OsString>,
+    /// The job sees no GPU because it asked the scheduler for none.
+    pub is_withheld: bool,
+    pub claims: Vec<OwnedFd>,
+}
+
+impl Choice {
+    fn narrow(&mut self, devices: Vec<Device>) {
+        self.value = Some(allocation::list(&devices).into());
+        self.devices = devices;
+    }
+
+    pub fn hides_every_gpu(&self) -> bool {
+        self.value.as_ref().and_then(|value| value.to_str()).is_some_and(visible::means_none)
+    }
+
+    pub fn variables(&self, allocation: &Allocation) -> Vec<(OsString, Option<OsString>)> {
+        // Indices that gpurun made up count in PCI order. Those taken from the variable count as they did there.
+        let is_ours =
+            self.value.is_some() && !self.devices.is_empty() && !matches!(allocation.grant, Grant::Visible(_));
+        let order =
+            if is_ours { Some("PCI_BUS_ID".into()) } else { allocation.variables.get(DEVICE_ORDER).map(Into::into) };
+        let is_decided = self.value.is_some() || allocation.grant == Grant::Confined;
+        let visible = is_decided.then(|| (VISIBLE_DEVICES.into(), self.value.clone()));
+        visible.into_iter().chain(order.map(|order| (DEVICE_ORDER.into(), Some(order)))).collect()
+    }
+}
+
+impl Chooser<'_> {
+    pub fn choose(&self, selection: Option<Selection>) -> Result<Choice> {
+        let mut choice = self.granted(selection.as_ref());
+        let is_narrowed =
+            self.request.one_per_rank || matches!(selection, Some(Selection::These(_) | Selection::Idle(_)));
+        if is_narrowed && selection != Some(Selection::None) {
+            self.require_known_gpus(&choice)?;
+        }
+        let rank = LocalRank::read(&self.allocation.variables);
+        match selection {
+            Some(Selection::None) => choice.narrow(Vec::new()),
+            // Every rank picks for itself, and the claims keep the picks apart.
+            Some(Selection::Idle(count)) => {
+                self.pick_idle(&mut choice, if self.request.one_per_rank { 1 } else { count })?
+            }
+            Some(Selection::These(items)) => {
+                choice.narrow(self.pick_named(&choice.devices, &items)?);
+                self.share_out(&mut choice, rank);
+                // They are the user's to take, but `--gpus auto` should pass them over.
+                choice.claims = choice.devices.iter().filter_map(|device| self.claim(device).ok()?).collect();
+            }
+            Some(Selection::All) | None => self.share_out(&mut choice, rank),
+        }
+        if self.request.is_dry_run {
+            choice.claims.clear();
+        }
+        Ok(choice)
+    }
+
+    fn granted(&self, selection: Option<&Selection>) -> Choice {
+        let allocation = self.allocation;
+        let mut choice =
+            Choice { devices: allocation.devices.clone(), value: None, is_withheld: false, claims: Vec::new() };
+        // Apptainer selects no GPU and sets no variable.
+        let is_plain_singularity =
+            self.request.persona == Persona::Singularity && selection.is_none() && !self.request.one_per_rank;
+        let is_lifted =
+            is_plain_singularity || selection == Some(&Selection::All) || self.without_grant == WithoutGrant::All;
+        match &allocation.grant {
+            Grant::Visible(value) => choice.value = Some(value.clone()),
+            Grant::Listed(_) if !is_plain_singularity || allocation.ancestor.is_some() => {
+                choice.narrow(allocation.devices.clone())
+            }
+            Grant::NoGpu if is_lifted => choice.devices = (0..self.gpus.len()).map(Device::numbered).collect(),
+            Grant::NoGpu => {
+                choice.narrow(Vec::new());
+                choice.is_withheld = true;
+            }
+            Grant::Listed(_) | Grant::Confined | Grant::Unnamed(_) | Grant::Unreserved => {}
+        }
+        choice
+    }
+
+    fn require_known_gpus(&self, choice: &Choice) -> Result<()> {
+        let allocation = self.allocation;
+        ensure!(
+            !matches!(allocation.grant, Grant::Unnamed(_)),
+            "cannot choose among the job's GPUs: it has {allocation}\nhint: leave out --gpu-bind=none, so that Slurm \
+             sets {VISIBLE_DEVICES}"
+        );
+        if choice.devices.is_empty() {
+            let hint = match (&allocation.job, &allocation.grant) {
+                (Some(job), _) => format!("ask for one with {}", job.scheduler.option_for_one_gpu()),
+                (None, Grant::Visible(_)) => format!("unset {VISIBLE_DEVICES}"),
+                (None, _) => "`gpurun doctor` shows what this node has".into(),
+            };
+            bail!("there is no GPU to choose ({allocation})\nhint: {hint}");
+        }
+        Ok(())
+    }
+
+    /// A number counts within the allocation, so that a script means the same with and without device cgroups.
+    fn pick_named(&self, granted: &[Device], items: &[String]) -> Result<Vec<Device>> {
+        let is_reserved = self.allocation.grant != Grant::Unreserved;
+        let mut picked: Vec<Device> = Vec::new();
+        for item in items {
+            let is_granted = |named: &Device| {
+                let is_same = |device: &Device| {
+                    device == named || (named.index.is_some() && device.index == named.index && !device.is_mig())
+                };
+                !is_reserved || granted.iter().any(is_same)
+            };
+            let device = match item.parse::<usize>() {
+                Ok(place) => granted.get(place).cloned(),
+                Err(_) => visible::read_entry(item, self.gpus).filter(is_granted),
+            };
+            let device = device.with_context(|| {
+                let (problem, last) =
+                    (if is_reserved { "is outside the allocation" } else { "does not exist" }, granted.len() - 1);
+                format!(
+                    "--gpus names GPU {item}, which {problem} ({})\nhint: --gpus counts those from 0 to {last}",
+                    self.allocation
+                )
+            })?;
+            ensure!(!picked.contains(&device), "--gpus names GPU {item} twice\nhint: name each GPU once");
+            picked.push(device);
+        }
+        Ok(picked)
+    }
+
+    fn pick_idle(&self, choice: &mut Choice, count: usize) -> Result<()> {
+        let mut candidates: Vec<&Device> = choice.devices.iter().collect();
+        // Of several idle GPUs, leave the one that drives a display for last.
+        candidates.sort_by_key(|device| self.state(device).and_then(|state| state.memory_used).map(|used| used >> 28));
+        let (mut picked, mut passed_over) = (Vec::new(), Vec::new());
+        let _turn = claims::await_turn();
+        for device in candidates {
+            if picked.len() == count {
+                break;
+            }
+            if let Some(obstacle) = self.state(device).and_then(obstacle) {
+                passed_over.push(format!("GPU {} {obstacle}", device.name));
+            } else if let Some(claim) = self.claim(device).context("cannot claim a GPU")? {
+                choice.claims.push(claim);
+                picked.push(device.clone());
+            } else {
+                passed_over.push(format!("GPU {} is claimed by another launch", device.name));
+            }
+        }
+        if picked.len() < count {
+            // The next launch in turn must find them free.
+            choice.claims.clear();
+            let causes: String = passed_over.iter().map(|cause| format!("\n{cause}")).collect();
+            bail!(
+                "--gpus auto needs {count} idle GPU{}, and found {} among {}{causes}\nhint: wait or ask for fewer, or \
+                 name GPUs to share, as in --gpus 0",
+                if count == 1 { "" } else { "s" },
+                picked.len(),
+                choice.devices.len(),
+            );
+        }
+        picked.sort_by_key(|device| device.index);
+        choice.narrow(picked);
+        Ok(())
+    }
+
+    /// Applies `--gpu-per-rank`, and warns if ranks will fight over a GPU that takes one process.
+    fn share_out(&self, choice: &mut Choice, rank: LocalRank) {
+        let count = choice.devices.len();
+        if count == 0 {
+            return;
+        }
+        // With a GPU bound to each task, a rank sees fewer than the step has.
+        let is_slurms = choice.value.as_deref() == self.allocation.variables.get(VISIBLE_DEVICES);
+        let on_node = self
+            .allocation
+            .variables
+            .number("SLURM_GPUS_ON_NODE")
+            .filter(|_| is_slurms)
+            .map_or(count, |all| all.max(count));
+        if self.request.one_per_rank {
+            choice.narrow(vec![choice.devices[rank.index % count].clone()]);
+        }
+        // Asking the driver is slow, so unless it was told to share, only the first rank too many does.
+        let is_surplus = match self.request.one_per_rank {
+            true => rank.index >= on_node || rank.size.is_some_and(|size| rank.index + on_node < size),
+            false => rank.index == on_node,
+        };
+        let is_exclusive =
+            |device: &&Device| self.state(device).is_some_and(|state| state.mode == Some(ComputeMode::Exclusive));
+        if is_surplus
+            && !self.has_mps_server()
+            && let Some(device) = choice.devices.iter().find(is_exclusive)
+        {
+            message::warning(format!(
+                "several ranks would share GPU {}, which is in exclusive compute mode and takes one process at a time\n\
+                 hint: start no more than {on_node} per node, ask for more GPUs, or use MPS",
+                device.name
+            ));
+        }
+    }
+
+    fn has_mps_server(&self) -> bool {
+        let pipes = self.allocation.variables.get("CUDA_MPS_PIPE_DIRECTORY").unwrap_or("/tmp/nvidia-mps".as_ref());
+        Path::new(pipes).join("control").exists()
+    }
+
+    fn claim(&self, device: &Device) -> nix::Result<Option<OwnedFd>> {
+        claims::claim(device.index.filter(|_| !device.is_mig()).and_then(|index| self.gpus.get(index)), &device.name)
+    }
+
+    fn state(&self, device: &Device) -> Option<&GpuState> {
+        let ask = || {
+            let answer = nvml::survey(self.driver?);
+            answer.inspect_err(|error| message::debug(format_args!("the GPUs' states are unknown: {error:#}"))).ok()
+        };
+        let index = device.index.filter(|_| !device.is_mig())?;
+        self.survey.get_or_init(ask).as_ref()?.state_of(self.gpus.get(index)?, index)
+    }
+}
+
+/// Why a GPU is not idle. Processes in other containers may not be listed, but their memory and load show.
+fn obstacle(state: &GpuState) -> Option<String> {
+    let used = state.memory_used.unwrap_or(0);
+    match state.compute_processes {
+        _ if state.mode == Some(ComputeMode::Prohibited) => Some("is in prohibited compute mode".into()),
+        Some(1) => Some("runs a process".into()),
+        Some(count @ 2..) => Some(format!("runs {count} processes")),
+        _ if used > (state.memory_total.unwrap_or(0) / 10).max(1 << 30) => {
+            Some(format!("has {} MiB in use", used >> 20))
+        }
+        _ => state.percent_busy.filter(|&percent| percent >= 50).map(|percent| format!("is {percent}% busy")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selections_parse_or_are_refused() {
+        let these = |items: &[&str]| Some(Selection::These(items.iter().map(|&item| item.into()).collect()));
+        let cases = [
+            ("all", Some(Selection::All)),
+            ("None", Some(Selection::None)),
+            ("auto", Some(Selection::Idle(1))),
+            ("auto:3", Some(Selection::Idle(3))),
+            ("0, 2", these(&["0", "2"])),
+            ("GPU-8f3a", these(&["GPU-8f3a"])),
+        ];
+        let wrong = ["", "auto:0", "auto:x", "0,", "-1", "first"].map(|text| (text, None));
+        for (text, expected) in cases.into_iter().chain(wrong) {
+            assert_eq!(Selection::parse(text).ok(), expected, "{text:?}");
+        }
+    }
+}
