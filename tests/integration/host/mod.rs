@@ -1,1 +1,8 @@
-//! Tests: host.
+//! The driver, the choice of GPUs, hooks and `doctor`, on made-up GPU nodes.
+
+mod allocation;
+mod doctor;
+mod driver;
+mod hooks;
+mod loader;
+mod node;

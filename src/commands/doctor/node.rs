@@ -1,0 +1,143 @@
+//! The doctor's findings about the kernel, the hooks and gpurun's own files.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
+use serde_json::json;
+
+use super::Report;
+use crate::host::allocation::Variables;
+use crate::host::hooks::{self, Circumstances, State};
+use crate::host::namespaces::{Restrictions, explain};
+use crate::host::{self, trial};
+use crate::request::settings::{Settings, folders};
+
+/// Says whether a container can start.
+pub fn kernel(report: &mut Report) -> Result<bool> {
+    let system = nix::sys::utsname::uname()?;
+    let (release, machine) = (system.release().to_string_lossy(), system.machine().to_string_lossy());
+    let version = env!("CARGO_PKG_VERSION");
+    report.row("node", format!("{}, Linux {release} on {machine}, gpurun {version}", host::name()));
+    report.fact("node", json!({"name": host::name(), "kernel": release, "machine": machine, "gpurun": version}));
+
+    let trial = trial::run().context("cannot try the kernel's features")?;
+    match trial.namespaces {
+        Ok(()) => report.row("user namespaces", "work"),
+        Err(errno) => report.problem_from("user namespaces", &explain(errno).to_string(), "tell an administrator"),
+    }
+    let restrictions = Restrictions::read();
+    report.row(
+        "AppArmor",
+        match (restrictions.is_restricted_by_apparmor, trial.namespaces) {
+            (false, _) => "does not restrict user namespaces",
+            (true, Ok(())) => "restricts user namespaces, but allows them here",
+            (true, Err(_)) => "restricts user namespaces",
+        },
+    );
+    match trial.fuse {
+        Ok(()) => report.row("FUSE", "works"),
+        Err(errno) => {
+            let fix = match errno {
+                Errno::ENOENT | Errno::ENODEV | Errno::ENXIO => "ask an administrator to run `modprobe fuse`",
+                Errno::EACCES => "ask an administrator to run `chmod 666 /dev/fuse`",
+                _ => "ask an administrator to allow /dev/fuse and FUSE mounts in user namespaces (Linux 4.18 or later)",
+            };
+            report.problem(
+                "FUSE",
+                format!("cannot use /dev/fuse ({}), so images are extracted first", errno.desc()),
+                fix,
+            );
+        }
+    }
+    let helpers = ["fuse-overlayfs", "fuse2fs"].map(|name| (name, host::find_program(name).is_some()));
+    let listed =
+        helpers.map(|(name, is_found)| format!("{name} {}", if is_found { "found" } else { "not found" })).join(", ");
+    match trial.overlay {
+        Ok(()) => report.row("overlay", format!("overlayfs works; for writable ext3 overlays: {listed}")),
+        Err(_) if trial.namespaces.is_err() => report.row("overlay", "cannot be tried without user namespaces"),
+        Err(errno) if helpers[0].1 => report.row("overlay", format!("no overlayfs ({}); {listed}", errno.desc())),
+        Err(errno) => report.problem(
+            "overlay",
+            format!("cannot mount overlayfs ({}), which writable overlays use", errno.desc()),
+            "install fuse-overlayfs, or ask an administrator for `modprobe overlay` on Linux 5.11 or later",
+        ),
+    }
+    report.fact("user_namespaces", json!({"works": trial.namespaces.is_ok(), "limit": restrictions.limit}));
+    report.fact("apparmor", json!({"restricts_user_namespaces": restrictions.is_restricted_by_apparmor}));
+    report.fact("fuse", json!({"works": trial.fuse.is_ok()}));
+    report.fact(
+        "overlay",
+        json!({"works": trial.overlay.is_ok(), "fuse_overlayfs": helpers[0].1, "fuse2fs": helpers[1].1}),
+    );
+    Ok(trial.namespaces.is_ok())
+}
+
+/// As for a launch with no flags.
+pub fn hooks(report: &mut Report, settings: &Settings) -> Result<()> {
+    let variables = &Variables::of_this_process();
+    let now = Circumstances { nvidia: true, rocm: false, variables, command: &[], enabled: &[], disabled: &[] };
+    let entries = hooks::survey(settings, &now)?;
+    let describe = |state: &State| match state {
+        State::Applies(_, reason) => ("applied", reason.clone()),
+        State::Idle(unmet) => ("idle", unmet.clone()),
+        State::Disabled => ("disabled", "by the configuration".into()),
+        State::Broken(error) => ("broken", format!("{error:#}")),
+    };
+    let groups = ["applied", "idle", "disabled"].into_iter().filter_map(|wanted| {
+        let members = entries.iter().filter(|entry| describe(&entry.state).0 == wanted);
+        let names: Vec<&str> = members.map(|entry| entry.name.as_str()).collect();
+        (!names.is_empty()).then(|| format!("{wanted}: {}", names.join(" ")))
+    });
+    report.row("hooks", groups.collect::<Vec<_>>().join("; "));
+    let mut facts = Vec::new();
+    for entry in &entries {
+        let (state, reason) = describe(&entry.state);
+        if let State::Broken(_) = entry.state {
+            report.problem_from("hooks", &reason, "correct the file, or remove it");
+        }
+        facts.push(
+            json!({"name": entry.name, "state": state, "reason": reason, "file": entry.file.as_deref().map(shown)}),
+        );
+    }
+    report.fact("hooks", facts.into());
+    Ok(())
+}
+
+pub fn storage(report: &mut Report, settings: &Settings) {
+    let list = |paths: &[PathBuf]| paths.iter().map(|path| shown(path)).collect::<Vec<_>>();
+    let (files, folders) = (list(&settings.files), list(&settings.folders));
+    report.row(
+        "configuration",
+        match files.is_empty() {
+            true => format!("none; config.toml would be read from {}", folders.join(" and ")),
+            false => files.join(", "),
+        },
+    );
+    report.fact("configuration", json!({"files": files, "folders": folders}));
+
+    let (images, node) = (folders::cache(), settings.speed.node_cache());
+    let elsewhere = "set GPURUN_CACHEDIR to a folder that you can write";
+    match &images {
+        Some(folder) => cache(report, "cache", folder, elsewhere),
+        None => report.problem("cache", "there is no home directory to keep it in", elsewhere),
+    }
+    cache(report, "node cache", &node, "set GPURUN_NODE_CACHE to a folder on this node's own disk");
+    report.fact("cache", json!({"path": images.as_deref().map(shown), "node_path": shown(&node)}));
+}
+
+fn cache(report: &mut Report, topic: &str, folder: &Path, fix: &str) {
+    let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(folder);
+    match access(existing, AccessFlags::W_OK | AccessFlags::X_OK).and_then(|()| nix::sys::statvfs::statvfs(existing)) {
+        Ok(space) => {
+            let free = space.blocks_available() as f64 * space.fragment_size() as f64 / f64::from(1 << 30);
+            report.row(topic, format!("{}, {free:.1} GiB free", folder.display()));
+        }
+        Err(errno) => report.problem(topic, format!("cannot write to {}: {}", folder.display(), errno.desc()), fix),
+    }
+}
+
+fn shown(path: &Path) -> String {
+    path.display().to_string()
+}

@@ -1,0 +1,78 @@
+//! Tries the kernel features that a launch uses. Versions and sysctls do not tell: distributions backport and restrict.
+
+use std::fs::File;
+use std::io::{self, Read, Write, pipe};
+use std::os::fd::AsRawFd;
+
+use caps::{CapSet, Capability};
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{getegid, geteuid};
+
+use crate::sys::process;
+
+const NONE: Option<&str> = None;
+/// Any folder that every node has. It is covered only in the child's own mount namespace.
+const STAGE: &str = "/proc";
+
+pub struct Trial {
+    pub namespaces: nix::Result<()>,
+    pub fuse: nix::Result<()>,
+    pub overlay: nix::Result<()>,
+}
+
+/// Runs in a child. Without namespaces, FUSE is judged by its device alone and the overlay fails as they did.
+pub fn run() -> io::Result<Trial> {
+    let (mut reader, mut writer) = pipe()?;
+    let child = process::spawn(move || {
+        let namespaces = enter_namespaces();
+        let device = File::options().read(true).write(true).open("/dev/fuse").map_err(errno_of);
+        let overlay = namespaces.and_then(|()| mount_overlay());
+        let fuse = device.and_then(|device| if namespaces.is_ok() { mount_fuse(&device) } else { Ok(()) });
+        writer
+            .write_all(&[namespaces, fuse, overlay].map(|outcome| outcome.err().map_or(0, |errno| errno as u8)))
+            .is_err()
+            .into()
+    })?;
+    let mut codes = [0; 3];
+    let answer = reader.read_exact(&mut codes);
+    process::wait(child)?;
+    answer?;
+    let [namespaces, fuse, overlay] =
+        codes.map(|code| if code == 0 { Ok(()) } else { Err(Errno::from_raw(code.into())) });
+    Ok(Trial { namespaces, fuse, overlay })
+}
+
+fn errno_of(error: io::Error) -> Errno {
+    Errno::try_from(error).unwrap_or(Errno::EIO)
+}
+
+fn enter_namespaces() -> nix::Result<()> {
+    if !caps::has_cap(None, CapSet::Effective, Capability::CAP_SYS_ADMIN).unwrap_or(false) {
+        let maps = [("uid_map", format!("{0} {0} 1", geteuid())), ("gid_map", format!("{0} {0} 1", getegid()))];
+        unshare(CloneFlags::CLONE_NEWUSER)?;
+        for (file, content) in [("setgroups", "deny".into())].into_iter().chain(maps) {
+            std::fs::write(format!("/proc/self/{file}"), content).map_err(errno_of)?;
+        }
+    }
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+    mount(Some("tmpfs"), STAGE, Some("tmpfs"), MsFlags::empty(), NONE)?;
+    std::env::set_current_dir(STAGE).map_err(errno_of)?;
+    ["lower", "upper", "work", "merged", "served"].into_iter().try_for_each(std::fs::create_dir).map_err(errno_of)
+}
+
+fn mount_overlay() -> nix::Result<()> {
+    let attempt = |extra: &str| {
+        let options = format!("lowerdir=lower,upperdir=upper,workdir=work{extra}");
+        mount(Some("overlay"), "merged", Some("overlay"), MsFlags::empty(), Some(options.as_str()))
+    };
+    attempt(",userxattr").or_else(|_| attempt(""))
+}
+
+/// Nothing serves this mount, so nothing may touch it.
+fn mount_fuse(device: &File) -> nix::Result<()> {
+    let options = format!("fd={},rootmode=40000,user_id={},group_id={}", device.as_raw_fd(), geteuid(), getegid());
+    mount(Some("trial"), "served", Some("fuse"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(options.as_str()))
+}
