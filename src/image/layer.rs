@@ -14,7 +14,7 @@ use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
 
 pub const OPAQUE: &str = "user.overlay.opaque";
 const OTHER_OPAQUES: [&str; 2] = ["trusted.overlay.opaque", "user.fuseoverlayfs.opaque"];
-const OPAQUE_ENTRY: &str = ".wh..wh..opq";
+pub const OPAQUE_ENTRY: &str = ".wh..wh..opq";
 const WHITEOUT_PREFIX: &str = ".wh.";
 
 /// The id that every `.wh.NAME` gets. No file system's own ids come near it.
@@ -24,6 +24,10 @@ const WHITEOUT: Attributes =
 
 pub fn is_whiteout(attributes: &Attributes) -> bool {
     attributes.kind == Kind::CharacterDevice && attributes.device == 0
+}
+
+pub fn whiteout_name(name: &OsStr) -> OsString {
+    OsString::from_iter([OsStr::new(WHITEOUT_PREFIX), name])
 }
 
 /// Keeps the ids of the tree that it wraps.
@@ -51,8 +55,7 @@ impl Tree for Layer {
         if let Some(id) = self.0.lookup(directory, name)? {
             return Ok(Some(id));
         }
-        let marker = OsString::from_iter([OsStr::new(WHITEOUT_PREFIX), name]);
-        Ok(self.0.lookup(directory, &marker)?.map(|_| WHITEOUT_ID))
+        Ok(self.0.lookup(directory, &whiteout_name(name))?.map(|_| WHITEOUT_ID))
     }
 
     fn list(
@@ -106,7 +109,7 @@ impl Tree for Layer {
 }
 
 /// Whether an attribute is an overlay's note to itself, and no part of the file.
-pub fn is_bookkeeping(name: &OsStr) -> bool {
+fn is_bookkeeping(name: &OsStr) -> bool {
     let prefixes: [&[u8]; 3] = [b"user.overlay.", b"trusted.overlay.", b"user.fuseoverlayfs."];
     prefixes.iter().any(|prefix| name.as_bytes().starts_with(prefix))
 }

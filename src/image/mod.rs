@@ -4,11 +4,13 @@ pub mod architecture;
 pub mod content;
 pub mod cuda;
 pub mod directory;
+mod extraction;
 pub mod layer;
 mod merged;
 mod mistakes;
 mod oci_sif;
 mod paths;
+mod unpacked;
 mod volume;
 
 use std::path::{Path, PathBuf};
@@ -17,6 +19,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use self::content::{Content, SifFile};
+pub use self::extraction::{extract, remove_tree};
 use self::merged::Merged;
 pub use self::paths::{Child, Resolved, children, find, read_file, resolve};
 pub use self::volume::{Storage, Volume};
@@ -46,7 +49,7 @@ impl Image {
     /// Opens an image by its content. The error names the cause and the remedy.
     pub fn open(path: &Path) -> Result<Image> {
         let file = match Content::open(path)? {
-            Content::Bare(volume) => return Image::stack(volume, Vec::new()),
+            Content::Bare(volume) => return Image::of_volumes(volume, &[]),
             Content::Sif(file) => file,
         };
         let no_root = || {
@@ -55,29 +58,38 @@ impl Image {
         };
         if let Some(root) = file.sif.root() {
             let overlays = file.sif.objects.iter().filter(|it| it.has_role(role::OVERLAY) && it.group == root.group);
-            let image = Image::stack(file.volume(root)?, overlays.map(|it| file.volume(it)).collect::<Result<_>>()?)?;
+            let overlays = overlays.map(|it| file.volume(it)).collect::<Result<Vec<_>>>()?;
+            let image = Image::of_volumes(file.volume(root)?, &overlays)?;
             let declared_architecture = file.sif.header.architecture.name().map(str::to_owned);
             return Ok(Image { file: Some(file), declared_architecture, ..image });
         }
         let oci = oci_sif::open(&file)?.ok_or_else(no_root)?;
-        let mut layers = oci.layers.into_iter();
-        let image = Image::stack(layers.next().ok_or_else(no_root)?, layers.collect())?;
+        let (root, overlays) = oci.layers.split_first().ok_or_else(no_root)?;
+        let image = Image::of_volumes(root.clone(), overlays)?;
         Ok(Image { file: Some(file), oci_config: Some(oci.config), declared_architecture: oci.architecture, ..image })
     }
 
-    fn stack(root: Volume, overlays: Vec<Volume>) -> Result<Image> {
-        let path = root.path.clone();
-        ensure!(overlays.len() < MAX_LAYERS, "{} has more than {MAX_LAYERS} layers", path.display());
-        let mut tree = root.tree()?;
-        if !overlays.is_empty() {
-            let mut layers = vec![(tree.clone(), tree.root())];
-            for overlay in &overlays {
-                let (tree, top) = overlay.layer()?;
-                layers.extend(top.map(|top| (tree, top)));
-            }
-            tree = Arc::new(Merged::new(layers));
+    fn of_volumes(root: Volume, overlays: &[Volume]) -> Result<Image> {
+        let (path, tree) = (root.path.clone(), root.tree()?);
+        let mut image =
+            Image { path, root, overlays: Vec::new(), tree, file: None, oci_config: None, declared_architecture: None };
+        image.stack(overlays)?;
+        Ok(image)
+    }
+
+    /// Lays overlays over the image, lowest first, so that `tree` shows what the job will see.
+    pub fn stack(&mut self, overlays: &[Volume]) -> Result<()> {
+        let count = self.overlays.len() + overlays.len();
+        ensure!(count < MAX_LAYERS, "{} has more than {MAX_LAYERS} layers and overlays", self.path.display());
+        let mut layers = vec![(self.tree.clone(), self.tree.root())];
+        for overlay in overlays {
+            layers.extend(overlay.layer()?);
         }
-        Ok(Image { path, root, overlays, tree, file: None, oci_config: None, declared_architecture: None })
+        if layers.len() > 1 {
+            self.tree = Arc::new(Merged::new(layers));
+        }
+        self.overlays.extend_from_slice(overlays);
+        Ok(())
     }
 
     /// OCI's name for the processor that the image is for: the declared one, or else that of its shell.
@@ -102,8 +114,11 @@ impl Image {
 
     /// Like [`Volume::identity`], for the root and the overlays together.
     pub fn identity(&self) -> Option<String> {
-        // They lie in one file, whose change time the root's identity covers.
-        self.root.identity()
+        if self.overlays.is_empty() {
+            return self.root.identity();
+        }
+        let parts: Option<String> = [&self.root].into_iter().chain(&self.overlays).map(Volume::identity).collect();
+        Some(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(parts?.as_bytes())))
     }
 }
 

@@ -10,9 +10,11 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::content::{self, Content};
 use super::directory::Directory;
-use super::{mistakes, oci_sif};
+use super::{find, mistakes, oci_sif};
+use crate::format::ext::Ext;
 use crate::format::region::Region;
 use crate::format::sif::role;
+use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::{Kind, NodeId, Tree};
 
 /// One file system: a directory, or a part of an image file.
@@ -80,22 +82,26 @@ impl Volume {
 
     pub fn tree(&self) -> Result<Arc<dyn Tree>> {
         let path = &self.path;
+        let damaged = |error| mistakes::damaged(path, error);
         Ok(match &self.storage {
             Storage::Directory => Arc::new(Directory::open(path).map_err(|error| mistakes::unopened(path, &error))?),
-            _ => anyhow::bail!("cannot read {} yet", path.display()),
+            Storage::Squashfs(region) => Arc::new(Squashfs::open(region.clone()).map_err(damaged)?),
+            Storage::Ext(region) => Arc::new(Ext::open(region.clone()).map_err(damaged)?),
         })
     }
 
-    /// The tree, and the directory in it that an overlay lays over the image: the root of a SquashFS, and otherwise
-    /// `upper/` if there is one.
-    pub(super) fn layer(&self) -> Result<(Arc<dyn Tree>, Option<NodeId>)> {
+    /// The tree, and the directory in it that an overlay lays over the image. That is `upper/`, but for a SquashFS and
+    /// for a directory without one. An ext3 image without one is a new overlay, and holds nothing.
+    pub(super) fn layer(&self) -> Result<Option<(Arc<dyn Tree>, NodeId)>> {
         let tree = self.tree()?;
-        let root = match self.storage {
+        let upper =
+            || find(&*tree, Path::new("upper"), Kind::Directory).map_err(|it| mistakes::damaged(&self.path, it));
+        let top = match self.storage {
             Storage::Squashfs(_) => Some(tree.root()),
-            _ => super::find(&*tree, Path::new("upper"), Kind::Directory)
-                .map_err(|error| mistakes::damaged(&self.path, error))?,
+            Storage::Directory => upper()?.or(Some(tree.root())),
+            Storage::Ext(_) => upper()?,
         };
-        Ok((tree, root))
+        Ok(top.map(|top| (tree, top)))
     }
 
     /// A hexadecimal key that changes whenever the content may have, even in place. A directory has none.
@@ -117,10 +123,5 @@ impl Volume {
         hash.update(&[u8::from(status.ctime_nsec() == 0 && now.abs_diff(status.ctime() as u64) < 2)]);
         hash.update(&content::read_start(&self.path, region).ok()?);
         Some(format!("{:032x}", hash.digest128()))
-    }
-
-    /// A directory with this volume's content, for a node without FUSE. It is extracted once, under `node_cache`.
-    pub fn extracted(&self, _node_cache: &Path) -> Result<PathBuf> {
-        anyhow::bail!("cannot extract {} yet", self.path.display())
     }
 }
