@@ -3,17 +3,22 @@
 mod answers;
 mod complaint;
 mod lifetime;
+mod prefetch;
 mod process;
 mod protocol;
 mod resources;
 mod session;
+mod shelf;
 mod stubs;
+mod upkeep;
 
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
@@ -26,8 +31,8 @@ use crate::request::settings::Settings;
 use crate::sys::process::detach;
 
 const DEVICE: &str = "/dev/fuse";
-/// The launcher's last word to the server. Each earlier one is the index of an export that it has mounted.
-const RELEASED: u16 = u16::MAX;
+/// The launcher sends the index of each export that it has mounted, then this word, then each mount's device number.
+const RELEASED: u64 = u64::MAX;
 
 /// One file system to serve.
 pub struct Export {
@@ -60,6 +65,7 @@ impl Control {
 pub struct Server {
     /// Each export's image, and its device until it is mounted.
     exports: Vec<(PathBuf, Option<File>)>,
+    device_numbers: Vec<u64>,
     news: PipeWriter,
     options: String,
 }
@@ -78,13 +84,18 @@ fn has_many_users() -> bool {
     std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.split_whitespace().skip(2).eq(["1"]))
 }
 
+/// A request that panicked has been answered with an error, and the others go on.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Server {
     /// Opens `/dev/fuse` and detaches the server. Call it in the container's user namespace and the host's mount
     /// namespace. `exports` may be empty.
     pub fn start(
         exports: Vec<Export>,
         _workload: &[OsString],
-        _settings: &Settings,
+        settings: &Settings,
         companion: Option<Companion>,
     ) -> Result<Server> {
         let (listener, news) = io::pipe().context("cannot start the image server")?;
@@ -97,13 +108,13 @@ impl Server {
             keep.push(device.as_raw_fd());
             keep.extend(export.volume.region().map(|region| region.file.as_raw_fd()));
             ours.push((export.volume.path.clone(), Some(device.try_clone()?)));
-            theirs.push((Opened::new(export, memory)?, device));
+            theirs.push((Opened::new(export, memory, &settings.speed)?, device));
         }
         detach(&keep, move || process::run(theirs, listener, companion)).context("cannot start the image server")?;
         // Root's job may change its user. For anyone else the option would shut out their own tools on the host.
         let others = if geteuid().is_root() && has_many_users() { ",allow_other" } else { "" };
         let options = format!("rootmode=40000,user_id={},group_id={}{others}", geteuid(), getegid());
-        Ok(Server { exports: ours, news, options })
+        Ok(Server { device_numbers: vec![0; ours.len()], exports: ours, news, options })
     }
 
     /// Mounts export `index` on the directory `at`. The mount answers requests when this returns.
@@ -118,13 +129,15 @@ impl Server {
             .with_context(failed)?;
         // Whoever waits on a mount while holding its device waits for ever if the server has died.
         drop(device);
-        self.news.write_all(&(index as u16).to_ne_bytes()).with_context(failed)?;
+        self.news.write_all(&(index as u64).to_ne_bytes()).with_context(failed)?;
         // The root has no permission bits until it is first examined, and overlayfs would copy that.
-        at.metadata().map(drop).with_context(failed)
+        self.device_numbers[index] = at.metadata().with_context(failed)?.dev();
+        Ok(())
     }
 
     /// Tells the server that every export is mounted.
     pub fn release(mut self) -> Result<()> {
-        self.news.write_all(&RELEASED.to_ne_bytes()).context("the image server has ended")
+        let words = [RELEASED].into_iter().chain(self.device_numbers);
+        self.news.write_all(&words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>()).context("the image server has ended")
     }
 }

@@ -1,9 +1,9 @@
 //! The server's process. It stays in the host's mount namespace and reads images by descriptor.
 
 use std::fs::File;
-use std::io::{PipeReader, Read};
+use std::io::{self, PipeReader, Read};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use caps::{CapSet, Capability, CapsHashSet};
@@ -11,40 +11,56 @@ use nix::unistd::{getegid, geteuid};
 
 use super::answers::Filesystem;
 use super::lifetime::{self, Hold};
-use super::session::Session;
+use super::prefetch::Prefetcher;
+use super::session::{Helpers, Session};
+use super::shelf::DiskShelf;
 use super::stubs::Stubbed;
 use super::{Companion, Control, Export, RELEASED, resources};
 use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::Tree;
 use crate::image::Storage;
 use crate::image::layer::Layer;
+use crate::request::settings::speed::SpeedSettings;
 use crate::sys::memory;
 
 /// How long caches are kept for storage on which filling them again is dear.
 const SLOW_STORAGE_GRACE: Duration = Duration::from_millis(300);
+
+/// How often a busy server saves its profile.
+const SAVING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// An export that is open. The launcher makes it, since only the launcher can report a failure.
 pub struct Opened {
     export: Export,
     tree: Arc<dyn Tree>,
     squashfs: Option<Arc<Squashfs>>,
+    helpers: Helpers,
 }
 
 impl Opened {
-    pub fn new(export: Export, memory: usize) -> Result<Opened> {
+    pub fn new(export: Export, memory: usize, settings: &SpeedSettings) -> Result<Opened> {
         let volume = &export.volume;
-        let squashfs = match &volume.storage {
-            Storage::Squashfs(region) => Squashfs::open_with(region.clone(), memory, None).ok().map(Arc::new),
-            Storage::Ext(_) => None,
+        // It is taken before any content is read, so that nothing newer than the content can name it.
+        let identity = settings.learns().then(|| volume.identity()).flatten();
+        let (mut squashfs, mut shelf, mut layer) = (None, None, "");
+        match &volume.storage {
+            Storage::Squashfs(region) => {
+                shelf = identity.as_ref().map(|identity| Arc::new(DiskShelf::new(settings, identity, region.length)));
+                squashfs = Squashfs::open_with(region.clone(), memory, shelf.clone().map(|shelf| shelf as _))
+                    .ok()
+                    .map(Arc::new);
+            }
+            Storage::Ext(_) => layer = "upper",
             Storage::Directory => bail!("{} is a directory, which needs no server", volume.path.display()),
-        };
+        }
         // The volume explains a SquashFS that did not open.
         let tree = squashfs.clone().map_or_else(|| volume.tree(), |squashfs| Ok(squashfs as _))?;
-        Ok(Opened { export, tree, squashfs })
+        let prefetcher = settings.prefetches().then(|| Prefetcher::new(identity, layer.as_ref()));
+        Ok(Opened { export, tree, squashfs, helpers: Helpers { shelf, prefetcher } })
     }
 
     fn into_session(self, device: File) -> Arc<Session> {
-        let Opened { export: Export { volume, stubs, is_layer }, tree, squashfs } = self;
+        let Opened { export: Export { volume, stubs, is_layer }, tree, squashfs, helpers } = self;
         let filesystem = Filesystem {
             tree: Stubbed::new(if is_layer { Arc::new(Layer(tree)) } else { tree }, &stubs),
             has_xattrs: is_layer || squashfs.as_ref().is_none_or(|squashfs| squashfs.has_xattrs()),
@@ -53,26 +69,20 @@ impl Opened {
             owner: (geteuid().as_raw(), getegid().as_raw()),
             features: 0.into(),
         };
-        Session::new(device, volume.path, filesystem)
+        Session::new(device, volume.path, filesystem, helpers)
     }
 }
 
-/// Returns only if the launch is abandoned. `news` brings the index of each export as it is mounted.
-pub fn run(exports: Vec<(Opened, File)>, mut news: PipeReader, companion: Option<Companion>) -> u8 {
+/// Returns only if the launch is abandoned.
+pub fn run(exports: Vec<(Opened, File)>, news: PipeReader, companion: Option<Companion>) -> u8 {
     let launching = Hold::new();
     drop_capabilities();
     resources::lift_soft_limits();
     memory::keep_freed();
     let sessions: Vec<_> = exports.into_iter().map(|(opened, device)| opened.into_session(device)).collect();
-    loop {
-        let mut word = [0; 2];
-        match news.read_exact(&mut word).map(|()| u16::from_ne_bytes(word)) {
-            Ok(RELEASED) => break,
-            Ok(index) if sessions[usize::from(index)].add_worker().is_ok() => {}
-            _ => return 1,
-        }
+    if follow_launcher(news, &sessions).is_err() {
+        return 1;
     }
-    drop(news);
     if let Some(Companion { run, .. }) = companion {
         let hold = Hold::new();
         let _ = resources::spawn("gpurun-ranks", move || {
@@ -81,17 +91,41 @@ pub fn run(exports: Vec<(Opened, File)>, mut news: PipeReader, companion: Option
         });
     }
     drop(launching);
+    keep_house(&sessions)
+}
+
+fn follow_launcher(mut news: PipeReader, sessions: &[Arc<Session>]) -> io::Result<()> {
+    let mut next_word = || {
+        let mut word = [0; 8];
+        news.read_exact(&mut word).map(|()| u64::from_ne_bytes(word))
+    };
+    loop {
+        match next_word()? {
+            RELEASED => break,
+            index => sessions[index as usize].add_worker()?,
+        }
+    }
+    for session in sessions {
+        let device = next_word()?;
+        session.helpers.prefetcher.iter().for_each(|prefetcher| prefetcher.set_device(device));
+    }
+    Ok(())
+}
+
+fn keep_house(sessions: &[Arc<Session>]) -> ! {
+    let mut saved = Instant::now();
     lifetime::watch(|quiet| {
-        let grace = if sessions.iter().any(|session| session.is_on_slow_storage()) {
-            SLOW_STORAGE_GRACE
-        } else {
-            Duration::ZERO
-        };
-        if quiet > grace {
-            sessions.iter().for_each(|session| session.forget());
+        let is_slow = sessions.iter().any(|session| session.is_on_slow_storage());
+        let rests = quiet > if is_slow { SLOW_STORAGE_GRACE } else { Duration::ZERO };
+        if rests {
+            sessions.iter().for_each(|session| session.rest());
             memory::return_freed();
         }
-        quiet <= grace
+        if !quiet.is_zero() || saved.elapsed() >= SAVING_INTERVAL {
+            sessions.iter().flat_map(|session| &session.helpers.prefetcher).for_each(|prefetcher| prefetcher.save());
+            saved = Instant::now();
+        }
+        !rests
     })
 }
 

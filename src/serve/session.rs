@@ -11,12 +11,21 @@ use nix::errno::Errno;
 
 use super::answers::{Failure, Filesystem, Reply};
 use super::lifetime::{self, Hold};
+use super::prefetch::Prefetcher;
 use super::protocol::{self, Operation, REQUEST_SIZE, Request};
+use super::shelf::DiskShelf;
 use super::{complaint, resources};
 
 const MOST_WORKERS: usize = 12;
 
+/// What makes an export faster, where the settings allow it.
+pub struct Helpers {
+    pub shelf: Option<Arc<DiskShelf>>,
+    pub prefetcher: Option<Arc<Prefetcher>>,
+}
+
 pub struct Session {
+    pub helpers: Helpers,
     device: File,
     image: PathBuf,
     filesystem: Filesystem,
@@ -27,9 +36,10 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(device: File, image: PathBuf, filesystem: Filesystem) -> Arc<Session> {
+    pub fn new(device: File, image: PathBuf, filesystem: Filesystem, helpers: Helpers) -> Arc<Session> {
         let hold = Hold::new();
         Arc::new(Session {
+            helpers,
             device,
             image,
             filesystem,
@@ -48,7 +58,8 @@ impl Session {
     }
 
     /// Lets go of what only speeds up the next request.
-    pub fn forget(&self) {
+    pub fn rest(&self) {
+        self.helpers.shelf.iter().for_each(|shelf| shelf.rest());
         self.filesystem.squashfs.iter().for_each(|squashfs| squashfs.forget());
     }
 
@@ -83,21 +94,29 @@ impl Session {
             // Those that exist go on if no thread can be had.
             let _ = self.add_worker();
         }
-        let answer = AssertUnwindSafe(|| self.filesystem.answer(request, reply, &mut |_, _, _| ()));
+        let prefetcher = self.helpers.prefetcher.as_ref();
+        let answer = AssertUnwindSafe(|| {
+            prefetcher.inspect(|prefetcher| prefetcher.observe(request, self.is_on_slow_storage()));
+            self.filesystem.answer(request, reply, &mut |parent, name, node| {
+                prefetcher.inspect(|prefetcher| prefetcher.witness(parent, name, node));
+            })
+        });
         let outcome = catch_unwind(answer).unwrap_or_else(|_| Err(io::Error::other("gpurun has a bug").into()));
         let error = outcome.err().map(|failure| match failure {
             Failure::Refused(errno) => errno,
             Failure::Unreadable(error) => {
-                if !self.has_complained.swap(true, Relaxed) {
+                let is_guess = prefetcher.is_some_and(|prefetcher| prefetcher.is_fetcher(request.asker));
+                if !is_guess && !self.has_complained.swap(true, Relaxed) {
                     self.has_complained.store(complaint::deliver(request.asker, &self.image, &error).is_ok(), Relaxed);
                 }
                 Errno::EIO
             }
         });
-        self.busy.fetch_sub(1, Relaxed);
         self.send(request.unique, reply, error);
         reply.body.0.clear();
         reply.pieces.clear();
+        self.helpers.shelf.iter().for_each(|shelf| shelf.flush());
+        self.busy.fetch_sub(1, Relaxed);
     }
 
     fn most_workers(&self) -> usize {

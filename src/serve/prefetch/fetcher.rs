@@ -1,0 +1,173 @@
+//! Takes steps on the job's behalf, through the job's own mount, so that the kernel's caches hold the results.
+//!
+//! A thread that does this must not hold `/dev/fuse`: one that waits on a mount while it keeps that mount's device open
+//! cannot be killed, and Slurm drains the node. So it has a descriptor table of its own, and uses no other thread's
+//! descriptors. It holds the mount only while it has work, or the mount would outlive the job.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use nix::dir::{Dir, Type};
+use nix::fcntl::{AtFlags, OFlag, PosixFadviseAdvice, open, openat, posix_fadvise, readlinkat};
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::stat::{Mode, fstat, fstatat, major, minor};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
+
+use super::step::{Action, PART_SIZE, Place, Step};
+use crate::sys::process::release_descriptors;
+
+const MOST_OPEN: usize = 64;
+/// A guess about a directory covers this many of its names.
+const MOST_NAMES: usize = 512;
+const FOLDER: OFlag = OFlag::O_PATH.union(OFlag::O_DIRECTORY).union(OFlag::O_NOFOLLOW);
+
+/// Gives the calling thread an empty descriptor table.
+pub fn isolate() -> io::Result<()> {
+    unshare(CloneFlags::CLONE_FILES)?;
+    release_descriptors(&[]);
+    Ok(())
+}
+
+pub fn is_alive(thread: u32) -> bool {
+    fs::read_link(format!("/proc/{thread}/root")).is_ok()
+}
+
+pub struct Fetcher {
+    /// The export's directory that `root` shows.
+    base: PathBuf,
+    root: Rc<OwnedFd>,
+    device: u64,
+    folders: HashMap<PathBuf, Rc<OwnedFd>>,
+    files: HashMap<u64, Rc<File>>,
+    /// The last read, which is not waited for until the next one has been issued.
+    in_flight: Option<(Rc<File>, u64)>,
+}
+
+impl Fetcher {
+    /// Finds the export with this device number as `thread` sees it: mounted somewhere, or else as a layer of the root,
+    /// to which it gives the directory `layer`.
+    pub fn attach(thread: u32, device: u64, layer: &Path) -> io::Result<Fetcher> {
+        let mounts = fs::read(format!("/proc/{thread}/mountinfo"))?;
+        let mounted = find_mount(&mounts, device);
+        let (base, at) = mounted.unwrap_or((layer, "".as_ref()));
+        let root = open(
+            &Path::new(&format!("/proc/{thread}/root")).join(at),
+            OFlag::O_PATH | OFlag::O_DIRECTORY,
+            Mode::empty(),
+        )?;
+        let found = fstat(&root)?.st_dev;
+        if found != device && fstatfs(&root)?.filesystem_type() != OVERLAYFS_SUPER_MAGIC {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let (folders, files) = Default::default();
+        Ok(Fetcher { base: base.into(), root: Rc::new(root), device: found, folders, files, in_flight: None })
+    }
+
+    /// Returns the steps that follow from this one.
+    pub fn take(&mut self, step: &Step) -> io::Result<Vec<Step>> {
+        let path = step.place.path.strip_prefix(&self.base).map_err(io::Error::other)?;
+        let name = path.file_name().unwrap_or_default();
+        let mut parent = || self.folder(path.parent().unwrap_or(path));
+        match step.action {
+            Action::Lookup => drop(openat(&*parent()?, name, OFlag::O_PATH | OFlag::O_NOFOLLOW, Mode::empty())?),
+            Action::ReadLink => drop(readlinkat(&*parent()?, name)?),
+            Action::Read { part } => self.read(&step.place, path, part)?,
+            Action::List => drop(self.list(path)?),
+            Action::ReadSmallFiles | Action::Walk => {
+                let (wanted, action) = match step.action {
+                    Action::Walk => (Type::Directory, Action::Walk),
+                    _ => (Type::File, Action::Read { part: 0 }),
+                };
+                let names = self.list(path)?.into_iter().filter(|(_, kind)| *kind == Some(wanted));
+                return Ok(names.map(|(name, _)| Place::new(&step.place.path.join(name)).step(action)).collect());
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    /// Walks one name at a time, so that it follows no link and enters nothing that is bound from the host.
+    fn folder(&mut self, path: &Path) -> io::Result<Rc<OwnedFd>> {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(self.root.clone()) };
+        if let Some(folder) = self.folders.get(path) {
+            return Ok(folder.clone());
+        }
+        let mut folder = match self.folders.get(parent) {
+            Some(parent) => self.enter(parent, name)?,
+            None => path.iter().try_fold(self.root.clone(), |parent, name| self.enter(&parent, name))?,
+        };
+        if self.folders.len() >= MOST_OPEN {
+            self.folders.clear();
+        }
+        folder = self.folders.entry(path.into()).or_insert(folder).clone();
+        Ok(folder)
+    }
+
+    fn enter(&self, parent: &OwnedFd, name: &OsStr) -> io::Result<Rc<OwnedFd>> {
+        let folder = openat(parent, name, FOLDER, Mode::empty())?;
+        if fstat(&folder)?.st_dev == self.device {
+            Ok(Rc::new(folder))
+        } else {
+            Err(io::ErrorKind::CrossesDevices.into())
+        }
+    }
+
+    fn list(&mut self, path: &Path) -> io::Result<Vec<(PathBuf, Option<Type>)>> {
+        let mut folder = Dir::openat(&*self.folder(path)?, ".", OFlag::O_RDONLY, Mode::empty())?;
+        let entries = folder.iter().map_while(Result::ok).filter(|entry| ![c".", c".."].contains(&entry.file_name()));
+        Ok(entries
+            .take(MOST_NAMES)
+            .map(|entry| (OsStr::from_bytes(entry.file_name().to_bytes()).into(), entry.file_type()))
+            .collect())
+    }
+
+    fn read(&mut self, place: &Place, path: &Path, part: u32) -> io::Result<()> {
+        let key = place.key(Action::Lookup);
+        if self.files.len() >= MOST_OPEN {
+            self.files.clear();
+        }
+        let file = match self.files.get(&key) {
+            Some(file) => file.clone(),
+            None => {
+                let file = Rc::new(self.open_file(path)?);
+                self.files.entry(key).or_insert(file).clone()
+            }
+        };
+        let offset = u64::from(part) * PART_SIZE;
+        posix_fadvise(file.as_fd(), offset as i64, PART_SIZE as i64, PosixFadviseAdvice::POSIX_FADV_WILLNEED)?;
+        // Waiting keeps the kernel's queue short, and the job's own requests near its head.
+        if let Some((file, offset)) = self.in_flight.replace((file, offset)) {
+            file.read_at(&mut [0], offset)?;
+        }
+        Ok(())
+    }
+
+    fn open_file(&mut self, path: &Path) -> io::Result<File> {
+        let (parent, name) = (self.folder(path.parent().unwrap_or(path))?, path.file_name().unwrap_or_default());
+        if fstatat(&*parent, name, AtFlags::AT_SYMLINK_NOFOLLOW)?.st_mode & libc::S_IFMT != libc::S_IFREG {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let file = openat(&*parent, name, OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK, Mode::empty())?;
+        // Or the read that waits would start a read-ahead of the kernel's own.
+        posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?;
+        Ok(file.into())
+    }
+}
+
+/// The widest mount of a device in a `mountinfo` table: the directory that it shows, and where. Both are relative.
+fn find_mount(mountinfo: &[u8], device: u64) -> Option<(&Path, &Path)> {
+    let number = format!("{}:{}", major(device), minor(device));
+    let mounts = mountinfo.split(|&byte| byte == b'\n').filter_map(|line| {
+        let mut fields = line.split(|&byte| byte == b' ').skip(2);
+        fields.next().filter(|field| *field == number.as_bytes())?;
+        let mut path = || Some(Path::new(OsStr::from_bytes(fields.next()?.strip_prefix(b"/")?)));
+        Some((path()?, path()?))
+    });
+    mounts.min_by_key(|(base, _)| base.as_os_str().len())
+}

@@ -1,0 +1,262 @@
+//! Fills the kernel's caches ahead of the job, on CPUs that the job is not using.
+//!
+//! The server sees each step that the job missed. `forecast` turns those into steps to come, from the image's profile
+//! or by guessing, and `fetcher` threads take them. Nothing starts until a job has read enough to gain from it.
+
+mod fetcher;
+mod forecast;
+mod profile;
+mod step;
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use self::fetcher::Fetcher;
+use self::forecast::{BOLD, Boldness, CAUTIOUS, Forecast};
+use self::profile::ProfileFile;
+use self::step::{Action, PART_SIZE, Place, QuickHash, Step};
+use super::protocol::{Node, Operation, ROOT, Request};
+use super::{lock, resources};
+use crate::format::tree::Kind;
+
+/// The work starts when a job has missed this many parts of files, or this many steps of any kind.
+const WAKING_READS: usize = 48;
+const WAKING_STEPS: usize = 256;
+const MOST_FETCHERS: usize = 6;
+/// Beyond the first count only directories and large files are remembered, and beyond the second nothing.
+const MOST_NAMES: (usize, usize) = (40_000, 80_000);
+/// A job that has read this many of a directory's files, or listed this many directories in a row, will go on.
+const SIBLING_READS: u32 = 4;
+const WALK_LISTS: u32 = 32;
+
+pub struct Prefetcher {
+    /// Names the profile. Without it nothing is remembered.
+    identity: Option<String>,
+    /// The directory that overlayfs stacks, if the export is a layer.
+    layer: PathBuf,
+    device: OnceLock<u64>,
+    state: Mutex<State>,
+    work: Condvar,
+    profile: Mutex<Option<ProfileFile>>,
+}
+
+#[derive(Default)]
+struct State {
+    names: HashMap<u64, Name, QuickHash>,
+    forecast: Forecast,
+    /// The thread of the job that missed last. The mount is reached through it.
+    asker: u32,
+    /// A thread through which the mount could not be reached.
+    unreachable: Option<u32>,
+    reads: usize,
+    steps: usize,
+    lists_in_a_row: u32,
+    /// The fetchers' thread ids, how many have been started, and how many wait for work.
+    fetchers: Vec<u32>,
+    started: usize,
+    waiting: usize,
+}
+
+struct Name {
+    place: Place,
+    parent: u64,
+    size: u64,
+    /// For a directory, how many of its files the job has missed.
+    files_read: u32,
+}
+
+impl Prefetcher {
+    pub fn new(identity: Option<String>, layer: &Path) -> Arc<Prefetcher> {
+        let root = Name { place: Place::new("".as_ref()), parent: ROOT, size: 0, files_read: 0 };
+        let state = Mutex::new(State { names: HashMap::from_iter([(ROOT, root)]), ..State::default() });
+        Arc::new(Prefetcher {
+            identity,
+            layer: layer.into(),
+            device: OnceLock::new(),
+            state,
+            work: Condvar::new(),
+            profile: None.into(),
+        })
+    }
+
+    pub fn set_device(&self, device: u64) {
+        let _ = self.device.set(device);
+    }
+
+    pub fn is_fetcher(&self, thread: u32) -> bool {
+        lock(&self.state).fetchers.contains(&thread)
+    }
+
+    /// Learns the path of a node, which later requests give only by number.
+    pub fn witness(&self, parent: u64, name: &OsStr, node: &Node) {
+        let names = &mut lock(&self.state).names;
+        let size = node.attributes.size;
+        let matters_more = node.attributes.kind == Kind::Directory || size > PART_SIZE;
+        if names.len() < if matters_more { MOST_NAMES.1 } else { MOST_NAMES.0 }
+            && let Some(path) = names.get(&parent).map(|parent| parent.place.path.join(name))
+        {
+            names.entry(node.number).or_insert_with(|| Name { place: Place::new(&path), parent, size, files_read: 0 });
+        }
+    }
+
+    /// Call it before answering, so that the fetchers work meanwhile.
+    pub fn observe(self: &Arc<Self>, request: &Request, is_storage_slow: bool) {
+        let mut state = lock(&self.state);
+        let Some(Name { place, size, .. }) = state.names.get(&request.node) else { return };
+        let steps = steps_of(request.operation, place, *size);
+        if !steps.is_empty() && !state.fetchers.contains(&request.asker) {
+            state.asker = request.asker;
+            state.steps += 1;
+            state.reads += usize::from(matches!(request.operation, Operation::Read { .. }));
+            if state.reads >= WAKING_READS || state.steps >= WAKING_STEPS {
+                let spare_cpus = resources::cpus() - 1;
+                let wanted = if is_storage_slow { MOST_FETCHERS } else { spare_cpus.min(MOST_FETCHERS) };
+                if wanted > 0 && state.unreachable != Some(request.asker) {
+                    state.predict(request, &steps, if wanted >= 3 { BOLD } else { CAUTIOUS });
+                    self.rouse(&mut state, wanted);
+                }
+            }
+        }
+        steps.into_iter().for_each(|step| state.forecast.record(step));
+    }
+
+    /// Appends the new steps to the profile. After a failure the profile is left alone.
+    pub fn save(&self) {
+        let mut profile = lock(&self.profile);
+        let Some(file) = &mut *profile else { return };
+        let steps = lock(&self.state).forecast.take_unsaved();
+        if !steps.is_empty() && file.append(&steps).is_err() {
+            *profile = None;
+        }
+    }
+
+    fn rouse(self: &Arc<Self>, state: &mut State, wanted: usize) {
+        let queued = state.forecast.queued();
+        (0..queued.min(state.waiting)).for_each(|_| self.work.notify_one());
+        if state.started == 0 || state.started < wanted && queued > 2 * state.waiting {
+            let (prefetcher, is_first) = (self.clone(), state.started == 0);
+            state.started += 1;
+            // Without the thread the job is only slower.
+            let _ = resources::spawn("gpurun-prefetch", move || prefetcher.fetch(is_first));
+        }
+    }
+
+    fn read_profile(&self) {
+        if let Some((file, steps)) = self.identity.as_deref().and_then(ProfileFile::open) {
+            lock(&self.state).forecast.adopt(steps);
+            *lock(&self.profile) = Some(file);
+            self.work.notify_all();
+        }
+    }
+
+    fn fetch(&self, is_first: bool) {
+        if is_first {
+            self.read_profile();
+        }
+        let (Ok(()), Some(&device)) = (fetcher::isolate(), self.device.get()) else { return };
+        lock(&self.state).fetchers.push(nix::unistd::gettid().as_raw() as u32);
+        let mut attached = None;
+        loop {
+            let (step, asker) = self.wait_for_step(&mut attached);
+            attached = attached
+                .filter(|_| fetcher::is_alive(asker))
+                .or_else(|| Fetcher::attach(asker, device, &self.layer).ok());
+            let Some(fetcher) = &mut attached else {
+                let mut state = lock(&self.state);
+                state.unreachable = Some(asker);
+                if state.asker == asker {
+                    state.forecast.abandon();
+                }
+                continue;
+            };
+            let following = fetcher.take(&step).unwrap_or_default();
+            if !following.is_empty() {
+                let mut state = lock(&self.state);
+                following.into_iter().for_each(|step| state.forecast.guess(step));
+                self.work.notify_all();
+            }
+        }
+    }
+
+    /// Lets go of the mount if no step comes at once.
+    fn wait_for_step(&self, attached: &mut Option<Fetcher>) -> (Step, u32) {
+        let mut state = lock(&self.state);
+        loop {
+            if let Some(step) = state.forecast.next() {
+                return (step, state.asker);
+            }
+            state.waiting += 1;
+            state = self.pause(state, attached);
+            state.waiting -= 1;
+        }
+    }
+
+    fn pause<'a>(&'a self, state: MutexGuard<'a, State>, attached: &mut Option<Fetcher>) -> MutexGuard<'a, State> {
+        if attached.is_none() {
+            return self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        let (state, waited) =
+            self.work.wait_timeout(state, std::time::Duration::from_millis(2)).unwrap_or_else(PoisonError::into_inner);
+        if !waited.timed_out() {
+            return state;
+        }
+        // Closing a file may need an answer from a worker, which needs the lock.
+        drop(state);
+        *attached = None;
+        lock(&self.state)
+    }
+}
+
+impl State {
+    fn predict(&mut self, request: &Request, missed: &[Step], boldness: Boldness) {
+        let is_known = missed.iter().all(|step| self.forecast.follow_profile(step));
+        let Name { place, parent, size, .. } = &self.names[&request.node];
+        let (place, parent, size) = (place.clone(), *parent, *size);
+        match request.operation {
+            _ if is_known => {}
+            Operation::Read { offset, size: length } if size > PART_SIZE => {
+                self.lists_in_a_row = 0;
+                let (end, part) = (size.min(offset + u64::from(length)), |offset: u64| (offset / PART_SIZE) as u32);
+                self.forecast.follow_file(&place, part(offset)..=part(end - 1), part(size - 1) + 1, boldness);
+                for step in missed {
+                    let Action::Read { part } = step.action else { continue };
+                    let start = u64::from(part) * PART_SIZE;
+                    if offset > start || end < size.min(start + PART_SIZE) {
+                        self.forecast.complete(step.clone());
+                    }
+                }
+            }
+            Operation::Read { .. } => {
+                self.lists_in_a_row = 0;
+                if let Some(directory) = self.names.get_mut(&parent) {
+                    directory.files_read += 1;
+                    if directory.files_read == SIBLING_READS && boldness.radius > 0 {
+                        self.forecast.guess(directory.place.step(Action::ReadSmallFiles));
+                    }
+                }
+            }
+            Operation::List { .. } => {
+                self.lists_in_a_row += 1;
+                if self.lists_in_a_row >= WALK_LISTS {
+                    self.forecast.guess(self.names[&parent].place.step(Action::Walk));
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+fn steps_of(operation: Operation, place: &Place, size: u64) -> Vec<Step> {
+    match operation {
+        Operation::Lookup(name) => vec![Place::new(&place.path.join(name)).step(Action::Lookup)],
+        Operation::List { position: 0, .. } => vec![place.step(Action::List)],
+        Operation::ReadLink => vec![place.step(Action::ReadLink)],
+        Operation::Read { offset, size: length } if offset < size => {
+            let parts = offset / PART_SIZE..size.min(offset + u64::from(length)).div_ceil(PART_SIZE);
+            parts.map_while(|part| Some(place.step(Action::Read { part: part.try_into().ok()? }))).collect()
+        }
+        _ => Vec::new(),
+    }
+}
