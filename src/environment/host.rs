@@ -1,0 +1,63 @@
+//! Which of the host's variables go in, and what the runtime adds to them.
+
+use std::os::unix::ffi::OsStrExt;
+
+use super::overrides::PREFIXES as OVERRIDE_PREFIXES;
+use super::{Container, Variables};
+use crate::request::variables::PREFIXES;
+use crate::request::{Action, EnvironmentRequest};
+
+/// The first three describe the host, and the others are secrets.
+const NEVER_FORWARDED: [&str; 5] = ["HOME", "PATH", "LD_LIBRARY_PATH", "DOCKER_USERNAME", "DOCKER_PASSWORD"];
+const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"];
+
+pub fn forwarded(host: &Variables, is_clean: bool, kept: &[String]) -> Variables {
+    let is_ours =
+        |name: &[u8]| PREFIXES.iter().chain(&OVERRIDE_PREFIXES).any(|prefix| name.starts_with(prefix.as_bytes()));
+    let survives_cleaning = |name: &[u8]| {
+        name == b"TERM"
+            || PROXIES.iter().any(|proxy| name == proxy.as_bytes() || name == proxy.to_uppercase().as_bytes())
+            || kept.iter().any(|kept| {
+                kept.strip_suffix('*').map_or(name == kept.as_bytes(), |start| name.starts_with(start.as_bytes()))
+            })
+    };
+    let mut variables = host.clone();
+    variables.retain(|name, _| {
+        !is_ours(name)
+            && !NEVER_FORWARDED.iter().any(|never| never.as_bytes() == name)
+            && (!is_clean || survives_cleaning(name))
+    });
+    if is_clean {
+        variables.entry(b"LANG".into()).or_insert(b"C".into());
+    } else {
+        let path = host.get(&b"PATH"[..]).map_or(&[][..], |path| path);
+        let system = b":/bin:/usr/bin:/sbin:/usr/sbin:/usr/local/bin:/usr/local/sbin";
+        variables.insert(b"USER_PATH".into(), [path, &system[usize::from(path.is_empty())..]].concat());
+    }
+    variables
+}
+
+pub fn runtime_variables(request: &EnvironmentRequest, action: &Action, container: &Container) -> Variables {
+    let binds: Vec<&[u8]> = container.binds.iter().map(|target| target.as_os_str().as_bytes()).collect();
+    let binds = binds.join(&b',');
+    let shell = if let Action::Shell { shell, .. } = action { shell.as_deref() } else { None };
+    let under_both_names = [
+        ("CONTAINER", Some(container.image.as_os_str().as_bytes())),
+        ("NAME", Some(container.image.file_name().unwrap_or_default().as_bytes())),
+        ("BIND", Some(&binds[..])),
+        ("ENVIRONMENT", Some(&b"/.singularity.d/env/91-environment.sh"[..])),
+        ("NO_EVAL", request.no_eval.then_some(&b"1"[..])),
+        ("INSTANCE", container.instance.as_ref().map(String::as_bytes)),
+        ("SHELL", shell.map(|shell| shell.as_os_str().as_bytes())),
+        ("APPNAME", request.app.as_ref().map(String::as_bytes)),
+    ];
+    let mut variables = Variables::from([
+        (b"APPTAINER_COMMAND".into(), super::action::name(action).into()),
+        (b"APPTAINER_APPNAME".into(), Vec::new()),
+    ]);
+    for (name, value) in under_both_names {
+        let names = ["APPTAINER_", "SINGULARITY_"].map(|prefix| format!("{prefix}{name}").into_bytes());
+        variables.extend(names.into_iter().filter_map(|name| Some((name, value?.to_vec()))));
+    }
+    variables
+}

@@ -1,0 +1,90 @@
+//! Looks the command up in the container, and says in the user's terms why it cannot run.
+
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use nix::errno::Errno;
+
+use super::{DEFAULT_PATH, Variables};
+use crate::shell::{self, Bytes, NotRunnable, find_program};
+
+/// What to pass to `execve`.
+pub struct Program {
+    path: Bytes,
+    arguments: Vec<Bytes>,
+    pub variables: Vec<(OsString, OsString)>,
+}
+
+impl Program {
+    pub(super) fn find(arguments: Vec<Bytes>, variables: Variables) -> Result<Program> {
+        let search_path = variables.get(&b"PATH"[..]).map_or(DEFAULT_PATH.as_bytes(), |path| path);
+        let name = arguments.first().map_or(&[][..], |name| name);
+        let path = find_program(name, search_path).map_err(|cause| explain_lookup(name, search_path, cause))?;
+        let variables =
+            variables.into_iter().map(|(name, value)| (OsString::from_vec(name), OsString::from_vec(value)));
+        Ok(Program { path, arguments, variables: variables.collect() })
+    }
+
+    /// Replaces this process, and returns only the reason why it could not.
+    pub fn exec(self) -> anyhow::Error {
+        let variables: Vec<_> =
+            self.variables.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+        let errno = shell::execute(&self.path, &self.arguments, &variables);
+        let path = Path::new(OsStr::from_bytes(&self.path));
+        anyhow!("cannot run {}: {}", path.display(), explain_exec(path, errno))
+    }
+}
+
+fn explain_lookup(name: &[u8], search_path: &[u8], cause: NotRunnable) -> anyhow::Error {
+    let (is_path, shown) = (name.contains(&b'/'), String::from_utf8_lossy(name));
+    match cause {
+        NotRunnable::Missing if is_path => {
+            anyhow!("{shown}: no such file in the container\nhint: if it is on the host, bind its folder with -B")
+        }
+        NotRunnable::Missing => {
+            let hint = match name {
+                [b'-', ..] => "options go before the image".into(),
+                _ if Path::new(OsStr::from_bytes(name)).is_file() => {
+                    format!("for the file in this directory, write ./{shown}")
+                }
+                _ if name.contains(&b' ') => "for a line of shell, put sh -c before it".into(),
+                _ => format!("the container's PATH is {}", String::from_utf8_lossy(search_path)),
+            };
+            // cwltool looks for these very words.
+            anyhow!("\"{shown}\": executable file not found in $PATH\nhint: {hint}")
+        }
+        NotRunnable::Directory => anyhow!("{shown}: is a directory"),
+        NotRunnable::NotExecutable(path) => anyhow!(
+            "{}: permission denied\nhint: make it executable with chmod +x, or name its interpreter before it",
+            String::from_utf8_lossy(&path)
+        ),
+    }
+}
+
+fn explain_exec(path: &Path, errno: Errno) -> String {
+    let mut start = Vec::new();
+    let _ = std::fs::File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
+    let first_line = start.strip_prefix(b"#!").and_then(|rest| rest.split(|&byte| byte == b'\n').next());
+    let interpreter =
+        first_line.map(|line| String::from_utf8_lossy(line.trim_ascii()).split(' ').next().unwrap_or("").to_owned());
+    match (errno, interpreter) {
+        (Errno::ENOENT, _) if first_line.is_some_and(|line| line.ends_with(b"\r")) => {
+            "its first line ends in a carriage return\nhint: convert its line endings with dos2unix".into()
+        }
+        (Errno::ENOENT, Some(interpreter)) => {
+            format!("its interpreter {interpreter} is not in the container\nhint: change its #! line, or name an interpreter before it")
+        }
+        (Errno::ENOENT, None) => {
+            "the dynamic loader that it needs is not in the container\nhint: build it inside this image, or link it statically".into()
+        }
+        (Errno::ENOEXEC, _) if start.starts_with(b"\x7fELF") => {
+            format!("it is damaged, or is not a program for {}", std::env::consts::ARCH)
+        }
+        (Errno::ENOEXEC, _) if !start.contains(&0) => "it has no #! line, and the container has no /bin/sh".into(),
+        (Errno::E2BIG, _) => "its arguments and variables are too long\nhint: --cleanenv leaves the host's variables out".into(),
+        _ => errno.desc().to_lowercase(),
+    }
+}
