@@ -8,6 +8,7 @@ use nix::unistd::{AccessFlags, access};
 use super::{entries, kernel_value};
 
 const WSL_NODE: &str = "/dev/dxg";
+const AMD_NODE: &str = "/dev/kfd";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Gpu {
@@ -30,7 +31,9 @@ impl Gpu {
 
 /// Every GPU that has a device node or a procfs entry, in PCI order.
 pub fn gpus() -> Vec<Gpu> {
-    let mut gpus: Vec<Gpu> = entries("/proc/driver/nvidia/gpus").filter_map(|folder| describe(&folder)).collect();
+    let mut folders: Vec<PathBuf> = entries("/proc/driver/nvidia/gpus").collect();
+    folders.sort();
+    let mut gpus: Vec<Gpu> = folders.iter().zip(0..).filter_map(|(folder, place)| describe(folder, place)).collect();
     for node in nodes() {
         let minor = node.to_str().and_then(|node| node.strip_prefix("/dev/nvidia")?.parse().ok());
         if let Some(minor) = minor.filter(|&minor| gpus.iter().all(|gpu| gpu.minor != minor)) {
@@ -53,9 +56,9 @@ pub fn open_only(gpus: &[Gpu]) -> Vec<Gpu> {
     gpus.iter().filter(|gpu| gpu.is_open).cloned().collect()
 }
 
-/// WSL has one node for all GPUs and no procfs entries, so they cannot be counted from here.
-pub fn are_opaque() -> bool {
-    Path::new(WSL_NODE).exists()
+/// The node has GPUs that [`gpus`] cannot count, and that obey `CUDA_VISIBLE_DEVICES` too: AMD's, or any under WSL.
+pub fn has_uncounted() -> bool {
+    [WSL_NODE, AMD_NODE].iter().any(|node| Path::new(node).exists())
 }
 
 /// Everything under `/dev` that belongs to the driver.
@@ -67,24 +70,25 @@ pub fn nodes() -> Vec<PathBuf> {
     nodes
 }
 
-fn describe(folder: &Path) -> Option<Gpu> {
-    let mut gpu = parse_information(&kernel_value(folder.join("information"))?)?;
+fn describe(folder: &Path, place: u32) -> Option<Gpu> {
+    let mut gpu = parse_information(&kernel_value(folder.join("information"))?, place);
     gpu.bus = gpu.bus.or_else(|| Some(folder.file_name()?.to_string_lossy().into_owned()));
     Some(gpu)
 }
 
-fn parse_information(text: &str) -> Option<Gpu> {
+/// The oldest drivers give no minor, which is then taken to follow the PCI order.
+fn parse_information(text: &str, place: u32) -> Gpu {
     let field = |key: &str| {
         let (_, value) = text.lines().filter_map(|line| line.split_once(':')).find(|(name, _)| name.trim() == key)?;
         Some(value.trim().to_owned()).filter(|value| !value.is_empty() && !value.contains('?') && value != "Unknown")
     };
-    Some(Gpu {
-        minor: field("Device Minor")?.parse().ok()?,
+    Gpu {
+        minor: field("Device Minor").and_then(|minor| minor.parse().ok()).unwrap_or(place),
         model: field("Model"),
         uuid: field("GPU UUID"),
         bus: field("Bus Location"),
         is_open: false,
-    })
+    }
 }
 
 #[cfg(test)]
@@ -97,6 +101,6 @@ mod tests {
                     Device Minor: \t 3\n";
         let model = Some("NVIDIA A100 80GB PCIe".into());
         let expected = Gpu { minor: 3, model, uuid: None, bus: Some("0000:06:00.0".into()), is_open: false };
-        assert_eq!(parse_information(text), Some(expected));
+        assert_eq!(parse_information(text, 0), expected);
     }
 }

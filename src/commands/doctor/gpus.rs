@@ -102,7 +102,7 @@ impl Gpus {
 
         let allocation = Allocation::find(&self.gpus);
         report.row("allocation", allocation.to_string());
-        if let Some(fault) = allocation.fault.as_ref().filter(|_| !devices::are_opaque()) {
+        if let Some(fault) = &allocation.fault {
             report.problem_from("allocation", fault, "");
         }
         match &allocation.job {
@@ -135,7 +135,7 @@ impl Gpus {
                 return report.fact("driver", json!({"found": false, "version": self.version(), "cuda": cuda}));
             }
         };
-        report.row("driver", format!("{driver}, {} libraries", driver.libraries.len()));
+        report.row("driver", driver.to_string());
         report.row("CUDA", cuda.as_ref().map_or_else(|| "unknown".into(), |cuda| format!("{cuda} at most")));
         if let Some((cause, remedy)) = missing_node(&self.gpus) {
             report.problem("driver", cause, remedy);

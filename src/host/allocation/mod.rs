@@ -16,7 +16,7 @@ use self::schedulers::Statement;
 pub use self::schedulers::{Job, Scheduler};
 pub use self::variables::Variables;
 use self::visible::{Device, Fault};
-use super::devices::{Gpu, open_only};
+use super::devices::{Gpu, has_uncounted, open_only};
 
 pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 pub const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
@@ -53,14 +53,18 @@ impl Allocation {
     /// Nextflow empties the environment before it starts the runtime, so the job may show only in an ancestor's.
     pub fn find(gpus: &[Gpu]) -> Allocation {
         let own = Variables::of_this_process();
-        let host = super::name();
-        if Job::read(&own).is_none()
-            && own.get(VISIBLE_DEVICES).is_none()
-            && let Some((pid, variables)) = Variables::of_ancestors().find(|(_, theirs)| Job::read(theirs).is_some())
-        {
-            return Allocation { ancestor: Some(pid), ..Allocation::read(variables, gpus, &host) };
+        let is_emptied = Job::read(&own).is_none() && own.get(VISIBLE_DEVICES).is_none();
+        let in_job = || Variables::of_ancestors().find(|(_, theirs)| Job::read(theirs).is_some());
+        let (ancestor, variables) = is_emptied.then(in_job).flatten().unzip();
+        let mut found = Allocation { ancestor, ..Allocation::read(variables.unwrap_or(own), gpus, &super::name()) };
+        // Nothing can be said about GPUs that were not counted, and a variable made up for them would hide them.
+        if gpus.is_empty() && has_uncounted() {
+            found.fault = None;
+            if let Grant::Listed(_) = found.grant {
+                (found.grant, found.devices) = (Grant::Unreserved, Vec::new());
+            }
         }
-        Allocation::read(own, gpus, &host)
+        found
     }
 
     pub fn read(variables: Variables, gpus: &[Gpu], host: &str) -> Allocation {
@@ -84,6 +88,9 @@ impl Allocation {
 
 /// A scheduler's own lists count all of the node's GPUs, even those that a cgroup denies.
 fn read_node_wide(items: &[String], gpus: &[Gpu], open: &[Gpu]) -> (Vec<Device>, Option<Fault>) {
+    if gpus.is_empty() {
+        return (items.iter().map(|item| Device { name: item.clone(), index: None }).collect(), None);
+    }
     let mut devices = Vec::new();
     let mut fault = None;
     for item in items {

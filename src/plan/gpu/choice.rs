@@ -197,7 +197,7 @@ impl Chooser<'_> {
             if picked.len() == count {
                 break;
             }
-            if let Some(obstacle) = self.state(device).and_then(obstacle) {
+            if let Some(obstacle) = self.obstacle(device) {
                 passed_over.push(format!("GPU {} {obstacle}", device.name));
             } else if let Some(claim) = self.claim(device).context("cannot claim a GPU")? {
                 choice.claims.push(claim);
@@ -259,6 +259,15 @@ impl Chooser<'_> {
         }
     }
 
+    fn obstacle(&self, device: &Device) -> Option<String> {
+        if let Some(state) = self.state(device) {
+            return obstacle(state);
+        }
+        // Some sites make more device nodes than they have GPUs.
+        let is_spare = device.index.is_some_and(|index| self.gpus[index].bus.is_none());
+        (is_spare && self.gpus.iter().any(|gpu| gpu.bus.is_some())).then(|| "is only a device node".into())
+    }
+
     fn has_mps_server(&self) -> bool {
         let pipes = self.allocation.variables.get("CUDA_MPS_PIPE_DIRECTORY").unwrap_or("/tmp/nvidia-mps".as_ref());
         Path::new(pipes).join("control").exists()
@@ -283,6 +292,7 @@ fn obstacle(state: &GpuState) -> Option<String> {
     let used = state.memory_used.unwrap_or(0);
     match state.compute_processes {
         _ if state.mode == Some(ComputeMode::Prohibited) => Some("is in prohibited compute mode".into()),
+        _ if state.has_mig => Some("is split into MIG instances".into()),
         Some(1) => Some("runs a process".into()),
         Some(count @ 2..) => Some(format!("runs {count} processes")),
         _ if used > (state.memory_total.unwrap_or(0) / 10).max(1 << 30) => {

@@ -21,14 +21,7 @@ const RENDER_NODES: &str = "/dev/dri";
 impl Draft<'_> {
     /// `models` names the job's GPUs as far as they are known, and is `None` if it has none.
     pub(super) fn add_driver(&mut self, driver: &Driver, models: Option<&[String]>) -> Result<()> {
-        let decision = self.judge(driver, models);
-        self.additions.explanation.extend(decision.explanation);
-        if let Some(refusal) = decision.refusal {
-            bail!(refusal);
-        }
-        if let Some(warning) = decision.warning {
-            message::warning(warning);
-        }
+        let decision = self.judge(driver.version.as_deref().unwrap_or_default(), models)?;
         for library in &decision.compat {
             let link_name = (library.soname == "libcuda.so.1").then_some(OsStr::new("libcuda.so"));
             for name in [Some(library.soname.as_ref()), library.path.file_name(), link_name].into_iter().flatten() {
@@ -68,16 +61,25 @@ impl Draft<'_> {
         self.additions.devices.extend(nodes);
     }
 
-    fn judge(&self, driver: &Driver, models: Option<&[String]>) -> Decision {
-        gate::decide(&gate::Launch {
+    /// Fails if the CUDA check refuses the launch.
+    pub(super) fn judge(&mut self, version: &str, models: Option<&[String]>) -> Result<Decision> {
+        let mut decision = gate::decide(&gate::Launch {
             image: self.image,
             command: self.command,
-            driver: driver.version.as_deref().unwrap_or_default(),
+            driver: version,
             gpus: models.unwrap_or_default(),
             // A job without a GPU, such as one that prepares data, is not sure to fail whatever the driver is.
             check: if models.is_some() { self.request.cuda_check } else { CudaCheck::Off },
             covered: &self.request.covered,
-        })
+        });
+        self.additions.explanation.append(&mut decision.explanation);
+        if let Some(refusal) = decision.refusal {
+            bail!(refusal);
+        }
+        if let Some(warning) = &decision.warning {
+            message::warning(warning);
+        }
+        Ok(decision)
     }
 
     fn bind_read_only(&mut self, source: &Path, target: &Path, reason: &str) {

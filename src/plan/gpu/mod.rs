@@ -139,6 +139,10 @@ impl Draft<'_> {
                 self.add_driver(driver, has_gpu.then(|| models(&choice, &open)).as_deref())?;
             }
             Err(missing) if has_gpu => {
+                // Finding the libraries would not help an image that is too new for the module.
+                if let Some(module) = &missing.module {
+                    self.judge(module, Some(&models(&choice, &open)))?;
+                }
                 message::warning(format!("this node has GPUs, but the job runs without them: {missing}"));
             }
             Err(_) => {}
@@ -156,7 +160,7 @@ impl Draft<'_> {
         if allocation.ancestor.is_some() {
             message::note(format!("no scheduler variable is set, so the allocation is the parent's: {allocation}"));
         }
-        if let Some(fault) = allocation.fault.as_ref().filter(|_| !devices::are_opaque()) {
+        if let Some(fault) = &allocation.fault {
             message::warning(fault);
         }
         if let Some(job) = allocation.job.as_ref().filter(|_| choice.is_withheld && !gpus.is_empty()) {

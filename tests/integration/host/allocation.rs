@@ -17,7 +17,7 @@ fn the_schedulers_value_beats_the_image_and_cleanenv_but_not_the_user() {
     let show = "root sh -c 'echo \"[$CUDA_VISIBLE_DEVICES] $CUDA_DEVICE_ORDER\"'";
     for value in ["2, 1", "", "NoDevFiles", &uuid(1), "MIG-5c89852c-d268-5d2a"] {
         let script = format!(
-            "gpurun {show}; gpurun -e {show}; singularity exec --nv -C {show}; gpurun --env CUDA_VISIBLE_DEVICES=0 {show}"
+            "gpurun {show}; gpurun -e {show}; singularity exec --nv -ce {show}; gpurun --env CUDA_VISIBLE_DEVICES=0 {show}"
         );
         let job = node.bash(&script).env("SLURM_JOB_ID", "7").env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
         let expected = format!("[{value}] PCI_BUS_ID\n").repeat(3) + "[0] PCI_BUS_ID\n";
@@ -74,6 +74,17 @@ fn a_schedulers_own_list_becomes_cudas_variable() {
 }
 
 #[test]
+fn amd_gpus_are_not_hidden_by_a_variable_meant_for_nvidias() {
+    require_node!();
+    let node = Node::bare();
+    node.scratch.write("dev/kfd", "");
+    let step = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_GPUS=3 SLURM_GPUS_ON_NODE=1";
+    node.run(&format!("{step} gpurun --rocm {SHOW}; {step} CUDA_VISIBLE_DEVICES=0 gpurun --rocm {SHOW}"))
+        .prints("unset\n0\n")
+        .stderr_is("");
+}
+
+#[test]
 fn with_an_empty_environment_the_allocation_is_the_parents() {
     require_node!();
     let node = Node::with_gpus(4);
@@ -111,6 +122,7 @@ fn auto_picks_idle_gpus_within_the_allocation() {
     let node = Node::with_gpus(5);
     let auto =
         |variables: &str, gpus: &str| node.run(&format!("FAKE_GPUS=bpfei {variables} gpurun --gpus {gpus} {SHOW}"));
+    node.add_device_nodes(6);
     auto("", "auto").prints("3\n");
     auto("", "auto:2").prints("3,4\n");
     auto("CUDA_VISIBLE_DEVICES=0,4", "auto").prints("4\n");
