@@ -84,7 +84,7 @@ fn ranks(cluster: &Cluster, scratch: &Scratch, scripts: &[&str]) -> Outcome {
     }
     let count = scripts.len();
     let outcome =
-        cluster.bash(scratch, &format!("export -f await; srun -N1 -n{count} bash -ec '. rank.$SLURM_PROCID'")).run();
+        cluster.bash(scratch, &format!("export -f await; srun --kill-on-bad-exit -N1 -n{count} bash -ec '. rank.$SLURM_PROCID'")).run();
     nothing_is_left(scratch);
     outcome
 }
