@@ -1,1 +1,100 @@
-//! Writes SquashFS.
+//! Writes SquashFS from a stream of files, compressing on every CPU.
+//!
+//! This is written by hand because file content must go straight from a layer into the image, before the final tree
+//! is known. So content comes first, in any order, and the [`Catalogue`] that names it comes last. The bytes depend on
+//! the input alone, never on the clock or on the number of threads. Everything belongs to root.
+
+mod catalogue;
+mod compress;
+mod content;
+mod inodes;
+mod metadata;
+mod pipeline;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod xattrs;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::num::NonZeroUsize;
+
+pub use catalogue::{Body, Catalogue, MAX_NAME, MAX_NODES, Node, NodeIndex, Xattrs};
+pub use compress::Compression;
+pub use content::ContentId;
+
+use content::ContentWriter;
+
+/// The largest file. It bounds the time and the block list that a sparse file can cost.
+pub const MAX_FILE_SIZE: u64 = 1 << 40;
+
+/// The choices that decide an image's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packing {
+    pub compression: Compression,
+    /// Within [`Compression::levels`].
+    pub level: i32,
+    /// A power of two from 4 KiB to 1 MiB.
+    pub block_size: u32,
+}
+
+impl Packing {
+    pub fn new(compression: Compression) -> Packing {
+        Packing { compression, level: compression.default_level(), block_size: 128 << 10 }
+    }
+}
+
+impl Default for Packing {
+    /// What every Singularity can run.
+    fn default() -> Packing {
+        Packing::new(Compression::Gzip)
+    }
+}
+
+/// A failure to add a file, by the side that it came from.
+#[derive(Debug, thiserror::Error)]
+pub enum AddError {
+    #[error("reading its content")]
+    Read(#[source] io::Error),
+    #[error(transparent)]
+    Write(io::Error),
+}
+
+pub struct Writer {
+    file: File,
+    start: u64,
+    packing: Packing,
+    content: ContentWriter,
+}
+
+impl Writer {
+    /// Starts a file system at byte `start` of `file`.
+    pub fn new(file: &File, start: u64, packing: Packing, threads: NonZeroUsize) -> io::Result<Writer> {
+        let sink = pipeline::Sink::new(file.try_clone()?, start, tables::data_start(packing));
+        Ok(Writer { file: file.try_clone()?, start, packing, content: ContentWriter::new(sink, packing, threads)? })
+    }
+
+    /// Stores exactly `size` bytes of `source`. Equal files are stored once, and blocks of zeros not at all.
+    pub fn add(&mut self, source: &mut dyn Read, size: u64) -> Result<ContentId, AddError> {
+        self.content.add(source, size)
+    }
+
+    /// Writes the tables, cuts the file off behind them, and returns the file system's length.
+    pub fn finish(self, catalogue: &Catalogue) -> io::Result<u64> {
+        let (sink, stored) = self.content.finish()?;
+        let length = tables::write(sink, catalogue, &stored, self.packing)?;
+        self.file.set_len(self.start + length)?;
+        Ok(length)
+    }
+}
+
+/// Appends integers to a byte vector, little-endian, each at its own width.
+macro_rules! put {
+    ($bytes:expr, $($value:expr),+ $(,)?) => {{ $($bytes.extend_from_slice(&$value.to_le_bytes());)+ }};
+}
+pub(crate) use put;
+
+/// A count or an offset for one of the format's 32-bit fields.
+fn narrow(value: impl TryInto<u32>) -> io::Result<u32> {
+    value.try_into().map_err(|_| io::Error::other("the tree is too large for SquashFS"))
+}
