@@ -1,0 +1,124 @@
+//! What gpurun keeps, for `cache list` and `cache clean`. Nothing outside its own two folders is looked at.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+
+use super::entry::{RECORD, Record};
+use super::{BLOBS, IMAGES, VERSION, require_own};
+use crate::image;
+use crate::request::settings::{Settings, folders};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Type {
+    /// Images converted from registries, archives and layouts
+    #[value(alias = "oci-tmp", alias = "oci-sif")]
+    Oci,
+    /// Images from oras://
+    Oras,
+    /// Images from http:// and https://
+    Net,
+    /// Downloaded layers
+    #[value(alias = "blobs")]
+    Blob,
+    /// What was learnt about images, to start them faster
+    Learnt,
+    /// Decompressed blocks and extracted images on this node's disk
+    Node,
+    /// Everything
+    All,
+    #[value(hide = true)]
+    Library,
+    #[value(hide = true)]
+    Shub,
+}
+
+pub struct Item {
+    pub kind: Type,
+    pub name: String,
+    pub size: u64,
+    /// Since it was last written or, for an image, found to be current.
+    pub age: Duration,
+    path: PathBuf,
+}
+
+impl Item {
+    fn new(kind: Type, name: Option<String>, path: PathBuf) -> Item {
+        let (size, newest) = measure(&path);
+        let name = name.unwrap_or_else(|| path.file_name().unwrap_or_default().to_string_lossy().into());
+        Item { kind, name, size, age: newest.elapsed().unwrap_or_default(), path }
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        match if self.path.is_dir() && !self.path.is_symlink() {
+            image::remove_tree(&self.path)
+        } else {
+            std::fs::remove_file(&self.path)
+        } {
+            Err(_) if self.path.symlink_metadata().is_err() => Ok(()),
+            outcome => outcome.with_context(|| format!("cannot remove {}", self.path.display())),
+        }
+    }
+}
+
+pub fn collect(settings: &Settings) -> Result<Vec<Item>> {
+    let mut items = Vec::new();
+    if let Some(cache) = folders::cache() {
+        require_own(&cache)?;
+        let root = cache.join(VERSION);
+        for folder in entries(&root.join(IMAGES)) {
+            add_images(&mut items, folder);
+        }
+        items.extend(entries(&root.join(BLOBS)).into_iter().map(|path| Item::new(Type::Blob, None, path)));
+        items.extend(entries(&cache.join("learnt")).into_iter().map(|path| Item::new(Type::Learnt, None, path)));
+    }
+    let node = settings.speed.node_cache();
+    // Anybody can create that name, and then it is not ours to empty.
+    if node.exists() && folders::make_private(&node).is_ok() {
+        items.extend(entries(&node).into_iter().map(|path| Item::new(Type::Node, None, path)));
+    }
+    items.sort_by(|one, other| (one.kind, &one.name).cmp(&(other.kind, &other.name)));
+    Ok(items)
+}
+
+/// A source's folder is one item. The versions that a moved tag has left in it are items of their own.
+fn add_images(items: &mut Vec<Item>, folder: PathBuf) {
+    let Some(record) = Record::read(&folder) else {
+        let unfinished = Item::new(Type::Oci, Some("(unfinished)".into()), folder);
+        return items.push(unfinished);
+    };
+    let kind = clap::ValueEnum::from_str(&record.kind, false).unwrap_or(Type::Oci);
+    let mut current = Item::new(kind, Some(record.source.clone()), folder.clone());
+    for path in entries(&folder) {
+        if path.extension() == Some("sif".as_ref()) && path != record.image(&folder) {
+            let older = Item::new(kind, Some(format!("{} (older version)", record.source)), path);
+            current.size = current.size.saturating_sub(older.size);
+            items.push(older);
+        }
+    }
+    current.age = measure(&folder.join(RECORD)).1.elapsed().unwrap_or_default();
+    items.push(current);
+}
+
+/// A link is not followed.
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let listing = folder.symlink_metadata().is_ok_and(|it| it.is_dir()).then(|| folder.read_dir());
+    listing.into_iter().flatten().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+/// The space that a tree's files take, and their newest time.
+fn measure(path: &Path) -> (u64, SystemTime) {
+    let (mut size, mut newest, mut waiting) = (0, SystemTime::UNIX_EPOCH, vec![path.to_owned()]);
+    while let Some(path) = waiting.pop() {
+        let Ok(metadata) = path.symlink_metadata() else { continue };
+        newest = newest.max(metadata.modified().unwrap_or(newest));
+        if metadata.is_dir() {
+            waiting.extend(entries(&path));
+        } else {
+            size += metadata.len().min(metadata.blocks() * 512);
+        }
+    }
+    (size, newest)
+}

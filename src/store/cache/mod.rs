@@ -1,0 +1,72 @@
+//! Converted images and downloaded layers, often on a file system that many nodes share.
+//!
+//! Every file appears whole or not at all, and an image is never replaced, since other nodes may have it open. So the
+//! cache is correct without locks, and the lock only saves work.
+//!
+//! ```text
+//! v1/images/SOURCE/record.json    which version the source had when it was last asked; the file's time says when
+//! v1/images/SOURCE/VERSION.sif
+//! v1/blobs/ALGORITHM-DIGEST
+//! ```
+
+mod entry;
+pub mod inventory;
+mod lock;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use oci_spec::image::Digest;
+
+pub use self::entry::{Entry, Purpose};
+use super::{Fetch, Source, digest};
+use crate::request::settings::folders;
+
+/// The layout's version. It also changes when a conversion's result does.
+const VERSION: &str = "v1";
+const IMAGES: &str = "images";
+const BLOBS: &str = "blobs";
+
+pub struct Cache {
+    root: PathBuf,
+}
+
+impl Cache {
+    /// Creates it if need be.
+    pub fn open() -> Result<Cache> {
+        let folder = folders::cache().context("you have no home folder\nhint: set GPURUN_CACHEDIR")?;
+        require_own(&folder)?;
+        let root = folder.join(VERSION);
+        folders::make_private(&root)?;
+        // Somebody else may have created it in the meantime.
+        require_own(&folder).map(|()| Cache { root })
+    }
+
+    pub fn entry<'a>(&self, source: &'a Source, fetch: &'a Fetch) -> Entry<'a> {
+        let key = [source.key(), format!("\0{}", fetch.platform).into()].concat();
+        Entry { folder: self.root.join(IMAGES).join(file_name(&key)), source, fetch }
+    }
+
+    /// Where a layer is kept. Its digest must be checked at each use.
+    pub fn blob(&self, digest: &Digest) -> Option<PathBuf> {
+        let folder = self.root.join(BLOBS);
+        folders::make_private(&folder).ok()?;
+        Some(folder.join(format!("{}-{}", digest.algorithm(), digest.digest())))
+    }
+}
+
+fn file_name(key: impl AsRef<[u8]>) -> String {
+    digest::sha256(key)[..32].to_owned()
+}
+
+/// In a shared place, whoever owns the folder could swap the images in it. The user's own link to it is fine.
+fn require_own(folder: &Path) -> Result<()> {
+    let mut owners = [folder.symlink_metadata(), folder.metadata()].into_iter().flatten().map(|it| it.uid());
+    ensure!(
+        owners.all(|owner| owner == nix::unistd::geteuid().as_raw()),
+        "{} belongs to another user\nhint: set GPURUN_CACHEDIR to a folder of your own",
+        folder.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! A finished image file on its way to a name.
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+
+use super::archive::{self, Archive};
+use super::convert::{self, Conversion};
+use super::pending::Pending;
+use super::{Fetch, IMAGE_MODE};
+use crate::image::content::Content;
+use crate::image::{self, Image};
+
+pub struct Made {
+    pub file: Pending,
+    /// Tells it from the source's other versions.
+    pub version: String,
+}
+
+impl Made {
+    /// A downloaded image is kept as it is, with its signatures, unless it cannot run so or is to be packed anew.
+    pub fn from_download(
+        file: Pending,
+        version: String,
+        fetch: &Fetch,
+        folder: &Path,
+        conversion: Conversion,
+    ) -> Result<Made> {
+        let path = file.path();
+        let unnamed =
+            |error: anyhow::Error| anyhow!(format!("{error:#}").replace(&*path.to_string_lossy(), "the download"));
+        let is_archive = archive::is_archive(&path, false);
+        if !is_archive {
+            Content::open(&path).map_err(unnamed)?;
+        }
+        let keeps_packing = conversion.is_default() || conversion.is_brief && !conversion.fixes_permissions;
+        if keeps_packing && !is_archive && !image::is_oci_sif(&path) {
+            return Ok(Made { file, version });
+        }
+        let converted = Pending::create(folder, IMAGE_MODE)?;
+        if is_archive {
+            Archive { path: path.clone(), selector: None, prefers_oci: false }.convert(fetch, &converted, conversion)
+        } else {
+            Image::open(&path).and_then(|image| convert::from_image(&image, &converted, conversion))
+        }
+        .map_err(unnamed)?;
+        Ok(Made { file: converted, version })
+    }
+}

@@ -1,0 +1,188 @@
+//! A file that gets its name only when it is complete and on the disk.
+//!
+//! Where the file system allows, it has no name at all until then, so a kill leaves nothing. On NFS and Lustre it has
+//! a hidden one, and a later run in the same folder removes what a kill left.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Error, Result, anyhow};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use tempfile::TempPath;
+
+use crate::format::region::Region;
+
+/// Starts the names of files and folders that are not complete.
+pub const PARTIAL: &str = ".gpurun-partial-";
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+/// What to do about a file that has the name already.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Existing {
+    Replace,
+    /// It has the same content. Replacing it would break the jobs on other nodes that have it open.
+    Keep,
+    Refuse,
+}
+
+pub struct Pending {
+    pub file: Arc<File>,
+    folder: PathBuf,
+    name: Option<TempPath>,
+}
+
+impl Pending {
+    pub fn create(folder: &Path, mode: u32) -> Result<Pending> {
+        let unnamed = File::options().read(true).write(true).mode(mode).custom_flags(libc::O_TMPFILE).open(folder);
+        match unnamed {
+            Ok(file) if own_link(&file).exists() => {
+                Ok(Pending { file: Arc::new(file), folder: folder.to_owned(), name: None })
+            }
+            _ => Pending::create_named(folder, mode),
+        }
+    }
+
+    fn create_named(folder: &Path, mode: u32) -> Result<Pending> {
+        remove_abandoned(folder);
+        let named = tempfile::Builder::new()
+            .prefix(PARTIAL)
+            .make_in(folder, |path| File::options().read(true).write(true).create_new(true).mode(mode).open(path));
+        let (file, name) = named.map_err(|error| unwritable(folder, &error))?.into_parts();
+        Ok(Pending { file: Arc::new(file), folder: folder.to_owned(), name: Some(name) })
+    }
+
+    pub fn failure(&self, error: &io::Error) -> Error {
+        unwritable(&self.folder, error)
+    }
+
+    /// A path that opens the file in this process.
+    pub fn path(&self) -> PathBuf {
+        self.name.as_deref().map_or_else(|| own_link(&self.file), Path::to_owned)
+    }
+
+    pub fn region(&self) -> io::Result<Region> {
+        Ok(Region { file: self.file.clone(), start: 0, length: self.file.metadata()?.len() })
+    }
+
+    /// `path` must be in the folder in which the file was created.
+    pub fn publish(self, path: &Path, existing: Existing) -> Result<()> {
+        let folder = self.folder.clone();
+        match self.give_name(path, existing) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(unwritable(&folder, &error)),
+            Err(_) if existing != Existing::Keep => Err(already_exists(path)),
+            _ => Ok(()),
+        }
+    }
+
+    fn give_name(self, path: &Path, existing: Existing) -> io::Result<()> {
+        // Network file systems report a full disk only now.
+        self.file.sync_all()?;
+        let link = |to: &Path| {
+            let flags = AtFlags::AT_SYMLINK_FOLLOW;
+            nix::unistd::linkat(AT_FDCWD, &own_link(&self.file), AT_FDCWD, to, flags).map_err(io::Error::from)
+        };
+        let name = match self.name {
+            Some(name) => name,
+            None if existing != Existing::Replace => return link(path),
+            None => tempfile::Builder::new().prefix(PARTIAL).make_in(&self.folder, link)?.into_temp_path(),
+        };
+        let renamed = if existing == Existing::Replace { name.persist(path) } else { name.persist_noclobber(path) };
+        renamed.map_err(|failure| failure.error)
+    }
+}
+
+/// Writes a small file that only the user can read, in one step.
+pub fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
+    let pending = Pending::create(folder_of(path), 0o600)?;
+    // A default ACL can widen the mode that a file is created with.
+    let _ = pending.file.set_permissions(Permissions::from_mode(0o600));
+    io::Write::write_all(&mut &*pending.file, bytes).map_err(|error| pending.failure(&error))?;
+    pending.publish(path, Existing::Replace)
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub fn already_exists(path: &Path) -> Error {
+    anyhow!("{} already exists\nhint: pass --force to replace it", path.display())
+}
+
+pub fn unwritable(folder: &Path, error: &io::Error) -> Error {
+    let Some(errno) = error.raw_os_error().map(Errno::from_raw) else {
+        return anyhow!("cannot write in {}: {error}", folder.display());
+    };
+    let remedy = match errno {
+        Errno::ENOSPC | Errno::EDQUOT => {
+            "\nhint: make room there, or use another disk; GPURUN_CACHEDIR moves the cache, and --tmpdir temporary files"
+        }
+        Errno::EFBIG => "\nhint: raise the limit that `ulimit -f` shows",
+        Errno::ENOENT => "\nhint: create that folder first",
+        Errno::EACCES | Errno::EROFS => "\nhint: choose a folder that you can write to",
+        _ => "",
+    };
+    anyhow!("cannot write in {}: {}{remedy}", folder.display(), errno.desc().to_lowercase())
+}
+
+fn own_link(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+fn remove_abandoned(folder: &Path) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let is_abandoned = |metadata: std::fs::Metadata| {
+            let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
+            metadata.uid() == nix::unistd::geteuid().as_raw() && age > Some(ABANDONED_AFTER)
+        };
+        if entry.file_name().as_encoded_bytes().starts_with(PARTIAL.as_bytes())
+            && entry.metadata().is_ok_and(is_abandoned)
+        {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn both_kinds_of_pending_file_replace_keep_or_refuse_and_leave_nothing_behind() {
+        for create in [Pending::create, Pending::create_named] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("file");
+            let publish = |text: &str, existing| {
+                let pending = create(folder.path(), 0o644).unwrap();
+                (&*pending.file).write_all(text.as_bytes()).unwrap();
+                let outcome = pending.publish(&path, existing);
+                (outcome.is_ok(), std::fs::read_to_string(&path).unwrap())
+            };
+            assert_eq!(publish("first", Existing::Refuse), (true, "first".into()));
+            assert_eq!(publish("second", Existing::Refuse), (false, "first".into()));
+            assert_eq!(publish("third", Existing::Keep), (true, "first".into()));
+            assert_eq!(publish("fourth", Existing::Replace), (true, "fourth".into()));
+            drop(create(folder.path(), 0o644).unwrap());
+            assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
+        }
+    }
+
+    #[test]
+    fn partial_files_are_removed_once_they_are_a_day_old() {
+        let folder = tempfile::tempdir().unwrap();
+        let paths = [format!("{PARTIAL}old"), format!("{PARTIAL}new"), "old".into()].map(|it| folder.path().join(it));
+        for (path, days) in paths.iter().zip([2, 0, 2]) {
+            File::create(path).unwrap().set_modified(SystemTime::now() - days * ABANDONED_AFTER).unwrap();
+        }
+        Pending::create_named(folder.path(), 0o644).unwrap();
+        assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
+    }
+}

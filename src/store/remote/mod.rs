@@ -1,0 +1,21 @@
+//! Everything that goes over the network.
+//!
+//! From the top: `pull` and `web` fetch whole images, `repository` verified manifests and blobs, `endpoint` one
+//! server's answers, and `http` one request.
+
+mod challenge;
+mod download;
+mod endpoint;
+mod http;
+mod proxy;
+pub mod pull;
+pub mod repository;
+pub mod retry;
+mod tls;
+pub mod url;
+pub mod web;
+
+/// An error without its hint, for use inside another message.
+pub fn first_line(error: &anyhow::Error) -> String {
+    format!("{error:#}").lines().next().unwrap_or_default().to_owned()
+}

@@ -1,0 +1,236 @@
+//! What the user's word for an image means.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt::{self, Display};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use ureq::http::Uri;
+
+use super::archive::{self, Archive};
+use super::convert::{self, Conversion};
+use super::pending::Pending;
+use super::reference::{Reference, Version};
+use super::remote::repository::Repository;
+use super::remote::retry::Patience;
+use super::remote::{pull, url, web};
+use super::{Fetch, IMAGE_MODE, Made};
+use crate::image::{self, Image};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// `docker://` or `oras://`. The manifest tells whether it holds layers or an image file.
+    Registry {
+        scheme: &'static str,
+        reference: Reference,
+    },
+    Web(Uri),
+    Archive(Archive),
+    OciSif(PathBuf),
+    /// Anything that runs as it is, or that `Image::open` will explain.
+    Plain(PathBuf),
+}
+
+impl Source {
+    pub fn parse(text: &OsStr) -> Result<Source> {
+        let bytes = text.as_bytes();
+        let (scheme, rest) =
+            memchr::memchr(b':', bytes).map_or((&[][..], bytes), |at| (&bytes[..at], &bytes[at + 1..]));
+        let (has_slashes, rest) = rest.strip_prefix(b"//").map_or((false, rest), |rest| (true, rest));
+        let registry = |scheme| {
+            let name = String::from_utf8_lossy(rest);
+            // What stands before an `@` that starts no digest may be a password.
+            let shown = name.rsplit_once('@').filter(|(_, rest)| rest.contains('/')).map_or(&*name, |(_, rest)| rest);
+            let reference = Reference::parse(&name).map_err(|error| {
+                let cause = if shown == name { error.to_string() } else { "it cannot hold credentials".into() };
+                anyhow!("{scheme}://{shown}: {cause}\nhint: write {scheme}://[HOST/]NAME[:TAG] or NAME@sha256:DIGEST")
+            })?;
+            Ok(Source::Registry { scheme, reference })
+        };
+        let refuse =
+            |what: &str, remedy: &str| bail!("{}: gpurun does not read {what}\nhint: {remedy}", text.display());
+        let through_apptainer = "fetch it once with `apptainer pull` and name that file, or use docker:// or oras://";
+        match scheme {
+            b"docker" if has_slashes => registry("docker"),
+            b"oras" if has_slashes => registry("oras"),
+            b"http" | b"https" if has_slashes => {
+                url::parse(&text.to_string_lossy()).map(Source::Web).context("cannot fetch the image")
+            }
+            b"library" if has_slashes => refuse("Sylabs' library", through_apptainer),
+            b"shub" if has_slashes => refuse("Singularity Hub, which is retired", through_apptainer),
+            b"file" if has_slashes => Ok(Source::of_path(OsStr::from_bytes(rest).as_ref())),
+            _ if scheme.is_empty() || !has_slashes && Path::new(text).exists() => Ok(Source::of_path(text.as_ref())),
+            b"docker" => registry("docker"),
+            b"docker-archive" => with_selector(rest, false),
+            b"oci-archive" | b"oci" => with_selector(rest, true),
+            b"docker-daemon" | b"containers-storage" => {
+                refuse("a container engine's storage", "write it out with `docker save -o FILE`, and name FILE")
+            }
+            _ if has_slashes && !scheme.contains(&b'/') => refuse(
+                "such addresses",
+                "name a file, or use docker://, oras://, https://, docker-archive:, oci-archive: or oci:",
+            ),
+            _ => Ok(Source::of_path(text.as_ref())),
+        }
+    }
+
+    fn of_path(path: &Path) -> Source {
+        match path.metadata() {
+            Ok(it) if (it.is_dir() || it.is_file()) && archive::is_archive(path, it.is_dir()) => {
+                Source::Archive(Archive { path: path.to_owned(), selector: None, prefers_oci: false })
+            }
+            Ok(it) if it.is_file() && image::is_oci_sif(path) => Source::OciSif(path.to_owned()),
+            _ => Source::Plain(path.to_owned()),
+        }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Source::Registry { .. } | Source::Web(_))
+    }
+
+    /// What `pull` calls the file: `NAME_TAG.sif`, or the last part of an address.
+    pub fn default_name(&self) -> Result<OsString> {
+        let named = |path: &Path, tag: &str| {
+            let mut name = path.file_name().unwrap_or("image".as_ref()).to_owned();
+            name.push(format!("_{}.sif", tag.rsplit([':', '/']).next().unwrap_or(tag)));
+            Ok(name)
+        };
+        match self {
+            Source::Registry { reference: Reference { repository, version, .. }, .. } => match version {
+                Version::Tag(tag) => named(repository.as_ref(), tag),
+                Version::Digest(digest) => {
+                    named(format!("{repository}@{}", digest.algorithm()).as_ref(), digest.digest())
+                }
+            },
+            Source::Web(url) => Path::new(url.path()).file_name().map(OsStr::to_owned).ok_or_else(|| {
+                anyhow!("{self} ends in no file name\nhint: name the file: gpurun pull image.sif ADDRESS")
+            }),
+            Source::Archive(archive) => named(&archive.path, archive.selector.as_deref().unwrap_or("latest")),
+            Source::OciSif(path) | Source::Plain(path) => named(path, "latest"),
+        }
+    }
+
+    /// Names the source in the cache, whatever the current directory.
+    pub fn key(&self) -> Vec<u8> {
+        let absolute =
+            |path: &Path| path.canonicalize().unwrap_or(path.to_owned()).into_os_string().into_encoded_bytes();
+        match self {
+            Source::Registry { reference, .. } => format!("docker://{reference}").into(),
+            Source::Web(url) => url.to_string().into(),
+            Source::Archive(Archive { path, selector, prefers_oci }) => {
+                [absolute(path), format!("\0{selector:?}{prefers_oci}").into()].concat()
+            }
+            Source::OciSif(path) | Source::Plain(path) => absolute(path),
+        }
+    }
+
+    /// The version, where it is known without asking a server.
+    pub fn fixed_version(&self) -> Option<String> {
+        let of_file = |path: &Path| {
+            // The device is left out: its number differs between the nodes that share a file.
+            let stamp = |it: std::fs::Metadata| [it.ino() as i64, it.len() as i64, it.ctime(), it.ctime_nsec()];
+            Some(format!("{:?}", path.metadata().map(stamp).ok()))
+        };
+        match self {
+            Source::Registry { reference: Reference { version: Version::Digest(it), .. }, .. } => Some(it.to_string()),
+            Source::Registry { .. } | Source::Web(_) => None,
+            Source::Archive(archive) => of_file(&archive.witness()),
+            Source::OciSif(path) | Source::Plain(path) => of_file(path),
+        }
+    }
+
+    /// Asks the server whether it still has this version. See [`web::is_current`] for `needs_proof`.
+    pub fn is_current(&self, version: &str, fetch: &Fetch, patience: Patience, needs_proof: bool) -> Result<bool> {
+        match self {
+            Source::Registry { reference, .. } => {
+                Ok(Repository::new(reference, fetch)?.current_digest(&reference.version, patience)?.as_ref() == version)
+            }
+            Source::Web(url) => web::is_current(url, version, patience, needs_proof),
+            _ => Ok(self.fixed_version().as_deref() == Some(version)),
+        }
+    }
+
+    /// Fetches and converts the image, into an unnamed file in `folder`.
+    pub fn make(&self, fetch: &Fetch, folder: &Path, conversion: Conversion) -> Result<Made> {
+        let local = |write: &dyn Fn(&Pending) -> Result<()>| {
+            let (file, version) = (Pending::create(folder, IMAGE_MODE)?, self.fixed_version().unwrap_or_default());
+            write(&file).map(|()| Made { file, version })
+        };
+        match self {
+            Source::Registry { reference, .. } => pull::pull(reference, fetch, folder, conversion),
+            Source::Web(url) => Pending::create(folder, IMAGE_MODE).and_then(|file| {
+                let version = web::download(url, &file)?;
+                Made::from_download(file, version, fetch, folder, conversion)
+            }),
+            Source::Archive(archive) => local(&|file| archive.convert(fetch, file, conversion)),
+            // Their errors name the image already.
+            Source::OciSif(path) | Source::Plain(path) => {
+                let image = Image::open(path)?;
+                return local(&|file| convert::from_image(&image, file, conversion));
+            }
+        }
+        .with_context(|| self.to_string())
+    }
+}
+
+impl Display for Source {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Source::Registry { scheme, reference } => write!(formatter, "{scheme}://{reference}"),
+            Source::Web(url) => formatter.write_str(&url::shown(url)),
+            Source::Archive(Archive { path, selector, .. }) => {
+                path.display().fmt(formatter)?;
+                selector.iter().try_for_each(|selector| write!(formatter, ":{selector}"))
+            }
+            Source::OciSif(path) | Source::Plain(path) => path.display().fmt(formatter),
+        }
+    }
+}
+
+/// `PATH[:NAME]`, in which both parts may hold colons. The longest path that exists counts.
+fn with_selector(text: &[u8], prefers_oci: bool) -> Result<Source> {
+    let separators = memchr::memrchr2_iter(b':', b'@', text);
+    for end in [text.len()].into_iter().chain(separators) {
+        let path = Path::new(OsStr::from_bytes(&text[..end]));
+        if path.exists() {
+            let selector = text.get(end + 1..).filter(|it| !it.is_empty()).map(|it| String::from_utf8_lossy(it).into());
+            return Ok(Source::Archive(Archive { path: path.to_owned(), selector, prefers_oci }));
+        }
+    }
+    let path = Path::new(OsStr::from_bytes(text));
+    let cause = path.metadata().err().map_or(String::new(), |error| error.kind().to_string());
+    let cause = cause.replace("entity not found", "no such file or directory");
+    bail!("cannot open {}: {cause}\nhint: check the path, and that this node has it", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn default_names_are_apptainers() {
+        let digits = "0f".repeat(32);
+        let cases = [
+            ("docker://ubuntu", "ubuntu_latest.sif"),
+            ("docker://example.org:5000/team/pytorch:24.05-py3", "pytorch_24.05-py3.sif"),
+            ("oras://example.org/tools/samtools:1.9", "samtools_1.9.sif"),
+            (&format!("docker://ubuntu@sha256:{digits}"), &format!("ubuntu@sha256_{digits}.sif")),
+            ("https://example.org/images/tool.simg?signature=a/b", "tool.simg"),
+        ];
+        for (source, expected) in cases {
+            assert_eq!(Source::parse(source.as_ref()).unwrap().default_name().unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_password_in_an_address_is_never_repeated() {
+        for source in
+            ["docker://me:secret@example.org/app", "https://me:secret@/app", "https://me:secret@example.org/a?secret"]
+        {
+            let shown = Source::parse(source.as_ref()).map_or_else(|error| format!("{error:#}"), |it| it.to_string());
+            assert!(!shown.contains("secret"), "{shown}");
+        }
+    }
+}
