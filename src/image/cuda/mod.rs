@@ -1,1 +1,201 @@
-//! What an image reveals about its CUDA code.
+//! What an image holds of CUDA: who uses it, with which toolkit and kernel code, and which drivers lie about.
+//!
+//! Nothing is executed, and nothing here fails: what cannot be read becomes a fact too.
+
+mod drivers;
+mod files;
+mod frameworks;
+mod kernels;
+mod labels;
+mod libraries;
+mod loader;
+mod others;
+mod programs;
+mod survey;
+mod users;
+mod variables;
+mod versions;
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+
+pub use self::users::{Command, Inspector};
+use crate::format::fatbin::{Entry, Version};
+
+/// How much is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// The usual places and the first kernels, in milliseconds and on one thread.
+    Glance,
+    /// Every file name, but no more content than at a glance.
+    Names,
+    Full,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    /// What the verdict is about.
+    pub users: Vec<User>,
+    /// The user may mean any one of `users`, such as programs of equal standing. Otherwise all of them must work.
+    pub are_alternatives: bool,
+    /// Samples, optional libraries and other environments. Their faults are notes.
+    pub bystanders: Vec<User>,
+    /// Every toolkit that was seen.
+    pub toolkits: Vec<Toolkit>,
+    pub drivers: Vec<DriverCopy>,
+    /// Parts of the image's file system that could not be read.
+    pub damage: Vec<Remark>,
+    pub remarks: Vec<Remark>,
+    /// One compiled program was asked about, so that all the code that will run is known.
+    pub is_about_program: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Remark {
+    pub file: PathBuf,
+    pub text: String,
+}
+
+/// Something that uses CUDA, with the libraries that it loads.
+#[derive(Clone, Debug, Default)]
+pub struct User {
+    pub kind: UserKind,
+    /// `PyTorch`, or a file's name.
+    pub name: String,
+    pub file: PathBuf,
+    pub toolkit: Option<Toolkit>,
+    /// It loads a CUDA runtime, whether or not that runtime's version could be read.
+    pub has_runtime: bool,
+    pub kernels: Vec<Kernels>,
+    pub compilers: Vec<Compiler>,
+    /// Without this compiler it has no kernels.
+    pub relies_on: Option<CompilerKind>,
+    pub missing: Vec<MissingLibrary>,
+    /// Its files that could not be read.
+    pub damage: Vec<Remark>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum UserKind {
+    Framework,
+    #[default]
+    Program,
+    Library,
+    /// An installation for the user's own programs, which are not in the image.
+    Toolkit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Toolkit {
+    pub major: u32,
+    /// A soname alone does not give it.
+    pub minor: Option<u32>,
+    pub evidence: PathBuf,
+}
+
+impl Toolkit {
+    pub fn new(version: Version, evidence: impl Into<PathBuf>) -> Toolkit {
+        Toolkit { major: version.major, minor: Some(version.minor), evidence: evidence.into() }
+    }
+
+    /// The oldest release that it may be.
+    pub fn earliest(&self) -> Version {
+        Version::new(self.major, self.minor.unwrap_or(0))
+    }
+
+    /// The newest release that it may be.
+    pub fn latest(&self) -> Version {
+        Version::new(self.major, self.minor.unwrap_or(u32::MAX))
+    }
+}
+
+impl Display for Toolkit {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.minor {
+            Some(minor) => write!(formatter, "{}.{minor}", self.major),
+            None => write!(formatter, "{}", self.major),
+        }
+    }
+}
+
+/// The kernel code of one file.
+#[derive(Clone, Debug, Default)]
+pub struct Kernels {
+    pub file: PathBuf,
+    pub holder: Holder,
+    /// How many containers have each set of entries. The entries are sorted.
+    pub containers: BTreeMap<Vec<Entry>, usize>,
+    /// Reading stopped before the end.
+    pub is_partial: bool,
+    /// The file has no section of kernels that the runtime registers, and may load other code as it sees fit.
+    pub is_loose: bool,
+    pub compiled_by: Option<Version>,
+    pub damage: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Holder {
+    #[default]
+    Program,
+    Library,
+    /// One of NVIDIA's libraries, which choose among their containers by GPU.
+    Vendor,
+}
+
+/// A compiler that is used while the job runs.
+#[derive(Clone, Debug)]
+pub struct Compiler {
+    pub kind: CompilerKind,
+    pub toolkit: Toolkit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CompilerKind {
+    Nvrtc,
+    Ptxas,
+}
+
+#[derive(Clone, Debug)]
+pub struct MissingLibrary {
+    pub soname: String,
+    pub needed_by: PathBuf,
+    /// Where the image has it, off the loader's path.
+    pub found_at: Option<PathBuf>,
+}
+
+/// A `libcuda` in the image.
+#[derive(Clone, Debug)]
+pub struct DriverCopy {
+    pub kind: DriverKind,
+    /// Free of links.
+    pub file: PathBuf,
+    /// From the file's name.
+    pub version: Option<String>,
+    /// The files that the loader could take for the driver's, by soname.
+    pub libraries: Vec<(String, PathBuf)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DriverKind {
+    /// A stub for the linker, or the empty file that a container runtime left behind.
+    Stub,
+    /// Part of a driver that was installed in the image.
+    Stale,
+    Compat(Support),
+}
+
+/// Where forward-compatibility libraries say that they work.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(default)]
+pub struct Support {
+    /// From the library's own note, which is the last word.
+    #[serde(rename = "driver")]
+    pub branches: Option<Vec<u32>>,
+    /// NVML's brand codes, from the same note.
+    #[serde(rename = "device")]
+    pub brands: Option<Vec<u32>>,
+    /// The release that `NVIDIA_REQUIRE_CUDA` asks for, and the older branches that it accepts.
+    #[serde(skip)]
+    pub declared: Option<(Version, Vec<u32>)>,
+}

@@ -1,0 +1,139 @@
+//! Finds the programs and libraries that use CUDA outside any framework, and tells the main ones from the rest.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::files::name_of;
+use super::frameworks::Installation;
+use super::programs::{Binary, Closure};
+use super::survey::is_from_distribution;
+use super::{Facts, Inspector, Remark, User, UserKind};
+
+const RUNSCRIPT: &str = "/.singularity.d/runscript";
+/// A path with one of these words in it is nobody's main program.
+const SIDE_WORDS: &[&str] =
+    &["sample", "samples", "example", "examples", "demo", "demos", "test", "tests", "extras", "optional", "plugins"];
+/// The packages that frameworks consist of, or that come with them and have no kernels.
+const FRAMEWORK_PACKAGES: &[&str] =
+    &["torch", "triton", "nvidia", "cuda", "jaxlib", "jax_plugins", "tensorflow", "cupy", "cupyx", "cupy_backends"];
+/// The most users that are followed to their libraries.
+const USER_LIMIT: usize = 256;
+const THREAD_LIMIT: usize = 8;
+
+/// What one file's own tables say.
+struct Sighting<'a> {
+    path: &'a Path,
+    shows_cuda: bool,
+    needed: Vec<String>,
+}
+
+pub fn add(inspector: &Inspector, frameworks: &[Installation], facts: &mut Facts, is_eligible: impl Fn(&User) -> bool) {
+    let is_other =
+        |path: &&PathBuf| !frameworks.iter().any(|framework| is_part_of_framework(path, &framework.packages));
+    // Beside a framework they could give only notes, which are not worth opening the distribution's thousand files.
+    let is_worthwhile =
+        |path: &&PathBuf| facts.users.is_empty() || !is_from_distribution(path) || is_in_packages(inspector, path);
+    let paths: Vec<&PathBuf> = inspector.survey.binaries.iter().filter(is_other).filter(is_worthwhile).collect();
+    let sightings = in_parallel(&paths, |path| sight(inspector, path));
+    let mut candidates = with_dependants(&sightings);
+    candidates.sort_by_key(|path| (is_on_the_side(path), name_of(path).contains(".so")));
+    if let Some(first) = candidates.get(USER_LIMIT) {
+        let text = format!("more than {USER_LIMIT} files use CUDA, and this one and later ones were not examined");
+        facts.remarks.push(Remark { file: first.to_path_buf(), text });
+        candidates.truncate(USER_LIMIT);
+    }
+    let users = in_parallel(&candidates, |path| Closure::of_binary(inspector, path, &open(inspector, path)?));
+
+    let runscript = inspector.files.text(RUNSCRIPT).unwrap_or_default();
+    let ranks: Vec<_> =
+        users.iter().map(|user| rank(inspector, user, &runscript).filter(|_| is_eligible(user))).collect();
+    let best = ranks.iter().flatten().min().filter(|_| facts.users.is_empty()).copied();
+    facts.are_alternatives |= best.is_some();
+    for (user, rank) in users.into_iter().zip(ranks) {
+        if best.is_some() && rank == best { facts.users.push(user) } else { facts.bystanders.push(user) }
+    }
+    let loaded: HashSet<&PathBuf> = facts.users.iter().flat_map(|user| &user.kernels).map(|it| &it.file).collect();
+    facts.bystanders.retain(|user| !loaded.contains(&user.file));
+}
+
+/// The lowest rank is the image's main use. A user without one is never that.
+fn rank(inspector: &Inspector, user: &User, runscript: &str) -> Option<u8> {
+    let is_toolkit = |folder: &Path| name_of(folder).starts_with("cuda") && inspector.survey.prefixes.contains(folder);
+    let has_toolkit = inspector.nearest_toolkit(&user.file, None).is_some();
+    let has_evidence = !user.kernels.is_empty() || user.has_runtime || !user.missing.is_empty();
+    let mut words = runscript.split(|character: char| character.is_whitespace() || "\"';".contains(character));
+    match user.kind {
+        UserKind::Program if words.any(|word| name_of(Path::new(word)) == user.name) => Some(0),
+        _ if user.file.ancestors().skip(1).any(is_toolkit) && has_toolkit => None,
+        // Much software can use the driver if it is there, such as MPI and video players.
+        _ if !has_evidence && is_from_distribution(&user.file) => None,
+        _ if !has_evidence => (!has_toolkit || user.kind == UserKind::Program).then_some(4),
+        _ if is_on_the_side(&user.file) => Some(3),
+        UserKind::Program => Some(1),
+        _ => Some(2),
+    }
+}
+
+fn is_on_the_side(path: &Path) -> bool {
+    let text = path.to_string_lossy().to_ascii_lowercase();
+    text.split(|character: char| !character.is_ascii_alphabetic()).any(|word| SIDE_WORDS.contains(&word))
+}
+
+fn is_in_packages(inspector: &Inspector, path: &Path) -> bool {
+    path.ancestors().any(|folder| inspector.survey.packages.contains(folder))
+}
+
+fn is_part_of_framework(path: &Path, packages: &Path) -> bool {
+    let package = path.strip_prefix(packages).ok().and_then(|rest| rest.iter().next()?.to_str());
+    package.is_some_and(|package| FRAMEWORK_PACKAGES.contains(&package) || package.starts_with("jax_cuda"))
+}
+
+fn open<'a>(inspector: &'a Inspector, path: &Path) -> Option<Binary<'a>> {
+    Binary::open(path, inspector.files.contents(&inspector.files.file(path)?)?)
+}
+
+fn sight<'a>(inspector: &Inspector, path: &'a Path) -> Option<Sighting<'a>> {
+    let binary = open(inspector, path)?;
+    let is_own_program = binary.is_program && !is_from_distribution(path);
+    let shows_cuda = binary.shows_cuda() || is_own_program && binary.mentions_driver(inspector.depth);
+    Some(Sighting { path, shows_cuda, needed: binary.needed().map(str::to_owned).collect() })
+}
+
+/// The files that show CUDA, and those that need one of them, however indirectly.
+fn with_dependants<'a>(sightings: &[Sighting<'a>]) -> Vec<&'a Path> {
+    let unversioned = |name: &str| name.split(".so").next().unwrap_or_default().to_owned();
+    let (mut found, mut rest): (Vec<_>, Vec<_>) = sightings.iter().partition(|sighting| sighting.shows_cuda);
+    let mut followed = 0;
+    while followed < found.len() && found.len() <= USER_LIMIT {
+        let names: HashSet<String> = found[followed..].iter().map(|it| unversioned(name_of(it.path))).collect();
+        followed = found.len();
+        found.extend(rest.extract_if(.., |it| it.needed.iter().any(|name| names.contains(&unversioned(name)))));
+    }
+    found.iter().map(|sighting| sighting.path).collect()
+}
+
+/// The results that there are, in the order of `items`.
+fn in_parallel<'a, I: Sync, R: Send>(items: &'a [I], work: impl Fn(&'a I) -> Option<R> + Sync) -> Vec<R> {
+    let next = AtomicUsize::new(0);
+    let worker = || -> Vec<(usize, R)> {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        indices
+            .take_while(|&index| index < items.len())
+            .filter_map(|index| Some((index, work(&items[index])?)))
+            .collect()
+    };
+    let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(THREAD_LIMIT));
+    let mut results = std::thread::scope(|scope| {
+        // A container that allows no more threads leaves the work to this one.
+        let helpers: Vec<_> =
+            (1..threads).flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, worker)).collect();
+        let mut results = worker();
+        for helper in helpers {
+            results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        results
+    });
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}

@@ -1,0 +1,224 @@
+//! Finds the places in an image that matter to CUDA, by name alone.
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::path::{Path, PathBuf};
+
+use super::files::{Files, folder_of, name_of};
+use super::loader::Loader;
+use super::variables::Variables;
+use super::{Depth, libraries};
+use crate::format::tree::{Kind, NodeId};
+
+/// How many entries a walk visits at each depth.
+const GLANCE_LIMIT: usize = 250;
+const NAMES_LIMIT: usize = 100_000;
+const FULL_LIMIT: usize = 5_000_000;
+/// The longest path that the kernel takes.
+const PATH_LIMIT: usize = 4096;
+/// The most installations under one folder that a glance enters.
+const PREFIX_LIMIT: usize = 16;
+/// The most files of each kind that are remembered.
+const FINDINGS_LIMIT: usize = 100_000;
+
+/// They hold no software.
+const NEVER_ENTERED: &[&str] =
+    &["/proc", "/sys", "/dev", "/run", "/etc", "/var/cache", "/usr/include", "/.singularity.d"];
+/// Large, and what CUDA they hold is on the loader's path.
+const DISTRIBUTION: &[&str] = &[
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib64",
+    "/usr/bin",
+    "/usr/sbin",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/libexec",
+    "/usr/share",
+];
+/// Conda unpacks packages that no environment may use in `pkgs`. Profilers bring toolkits of their own.
+const UNUSED_FOLDERS: &[&str] = &["pkgs", "__pycache__", ".cache", ".git", "include", "compute-sanitizer"];
+/// Where an installation keeps its libraries.
+const LIBRARY_FOLDERS: &[&str] = &["lib", "lib64", "compat", "cuda-compat", "targets"];
+/// Where a folder of Python packages has a CUDA runtime.
+const WHEEL_FOLDERS: &[&str] = &["torch/lib", "nvidia/cuda_runtime/lib"];
+
+#[derive(Default)]
+pub struct Survey {
+    /// Folders of Python packages, free of links.
+    pub packages: BTreeSet<PathBuf>,
+    /// Folders that may hold a toolkit's or conda's labels.
+    pub prefixes: BTreeSet<PathBuf>,
+    /// NVIDIA's libraries under each of their names. Only the last component may be a link.
+    pub libraries: BTreeSet<PathBuf>,
+    pub ptxas: Vec<PathBuf>,
+    /// Other files that may be programs or libraries. Only a full survey has them.
+    pub binaries: Vec<PathBuf>,
+    /// The image has more entries than a full survey visits.
+    pub is_cut_short: bool,
+    searched: HashSet<NodeId>,
+}
+
+pub fn is_from_distribution(path: &Path) -> bool {
+    DISTRIBUTION.iter().any(|folder| path.starts_with(folder))
+}
+
+impl Survey {
+    pub fn take(files: &Files, variables: &Variables, loader: &Loader, depth: Depth) -> Survey {
+        let mut survey = Survey::default();
+        survey.visit_usual_places(files, variables, loader);
+        match depth {
+            Depth::Glance if survey.libraries.iter().any(|path| libraries::is_runtime(name_of(path))) => {}
+            Depth::Glance => survey.walk(files, depth, GLANCE_LIMIT),
+            Depth::Names => survey.walk(files, depth, NAMES_LIMIT),
+            Depth::Full => survey.walk(files, depth, FULL_LIMIT),
+        }
+        survey
+    }
+
+    pub fn named(&self, is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = &PathBuf> {
+        self.libraries.iter().filter(move |path| is_wanted(name_of(path)))
+    }
+
+    fn visit_usual_places(&mut self, files: &Files, variables: &Variables, loader: &Loader) {
+        let mut prefixes: BTreeSet<PathBuf> = variables.folders("PATH").map(|bin| folder_of(bin).to_owned()).collect();
+        let below = |parent: &Path, prefix: &str| -> Vec<PathBuf> {
+            let names = files.names(parent).into_iter().filter(|name| name.starts_with(prefix));
+            names.take(PREFIX_LIMIT).map(|name| parent.join(name)).collect()
+        };
+        prefixes.extend(["/usr", "/usr/local"].map(PathBuf::from));
+        prefixes.extend(below(Path::new("/usr/local"), "cuda"));
+        for prefix in below(Path::new("/opt"), "") {
+            prefixes.extend(below(&prefix.join("envs"), ""));
+            prefixes.insert(prefix);
+        }
+        for prefix in &prefixes {
+            self.visit_prefix(files, prefix);
+        }
+        for folder in variables.folders("PYTHONPATH") {
+            self.visit_packages(files, folder);
+        }
+        for folder in loader.folders() {
+            self.visit_libraries(files, &folder);
+        }
+    }
+
+    /// Looks at an installation: a toolkit, or a conda or Python environment.
+    pub fn visit_prefix(&mut self, files: &Files, prefix: &Path) {
+        let Some(prefix) = files.folder(prefix).filter(|prefix| !self.prefixes.contains(&prefix.path)) else { return };
+        for name in LIBRARY_FOLDERS.iter().filter(|name| files.has(&prefix, name)) {
+            let folder = prefix.path.join(name);
+            if *name == "targets" {
+                for target in files.names(&folder).iter().take(PREFIX_LIMIT) {
+                    self.visit_libraries(files, &folder.join(target).join("lib"));
+                }
+            } else {
+                self.visit_libraries(files, &folder);
+            }
+        }
+        self.prefixes.insert(prefix.path);
+    }
+
+    fn visit_libraries(&mut self, files: &Files, folder: &Path) {
+        let Some(folder) = files.folder(folder).filter(|folder| self.searched.insert(folder.node)) else { return };
+        let runtimes =
+            ["", ".8.0", ".9.0", ".9.1", ".9.2", ".10.0", ".10.1", ".10.2", ".11.0", ".12", ".13", ".14", ".15"];
+        let likely = (runtimes.iter().map(|version| format!("libcudart.so{version}")))
+            .chain((6..20).map(|minor| format!("python3.{minor}")))
+            .chain(["python3", "libcuda.so.1", "stubs"].map(String::from));
+        for name in files.names_among(&folder, likely) {
+            let path = folder.path.join(&name);
+            if libraries::is_vendor(&name) || libraries::is_libcuda(&name) {
+                self.libraries.insert(path);
+            } else if name.starts_with("python") {
+                self.visit_packages(files, &path.join("site-packages"));
+                self.visit_packages(files, &path.join("dist-packages"));
+            } else if (name == "stubs" || name == "lib.real") && name_of(&folder.path) != name {
+                self.visit_libraries(files, &path);
+            }
+        }
+    }
+
+    fn visit_packages(&mut self, files: &Files, folder: &Path) {
+        let Some(folder) = files.folder(folder) else { return };
+        if self.packages.len() < FINDINGS_LIMIT && self.packages.insert(folder.path.clone()) {
+            // From CUDA 13 on, all wheels share one folder for each major version.
+            let shared = (13..16).map(|major| format!("nvidia/cu{major}/lib"));
+            let wheels = WHEEL_FOLDERS.iter().map(|wheel| wheel.to_string()).chain(shared);
+            let is_installed = |wheel: &String| wheel.split('/').next().is_some_and(|top| files.has(&folder, top));
+            for wheel in wheels.filter(is_installed) {
+                let Some(wheel) = files.folder(folder.path.join(wheel)) else { continue };
+                let names = files.names_in(&wheel).into_iter().filter(|name| libraries::is_vendor(name));
+                self.libraries.extend(names.map(|name| wheel.path.join(name)));
+            }
+        }
+    }
+
+    /// Visits `budget` entries, the shallowest first, and follows no link.
+    fn walk(&mut self, files: &Files, depth: Depth, mut budget: usize) {
+        let mut pending = VecDeque::from([(PathBuf::from("/"), files.tree.root())]);
+        let mut seen = HashSet::new();
+        while let Some((folder, node)) = pending.pop_front() {
+            if budget == 0 {
+                self.is_cut_short = depth == Depth::Full;
+                return;
+            }
+            let children = files.children(&folder, node, budget);
+            budget -= children.len();
+            for child in children {
+                let path = folder.join(&child.name);
+                match child.kind {
+                    Kind::Directory if is_entered(&path, depth) && seen.insert(child.id) => {
+                        self.notice_folder(files, &path);
+                        pending.push_back((path, child.id));
+                    }
+                    Kind::File | Kind::Symlink if self.libraries.len() + self.binaries.len() < FINDINGS_LIMIT => {
+                        self.notice_file(files, path, child.kind, child.id, depth);
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn notice_folder(&mut self, files: &Files, path: &Path) {
+        match name_of(path) {
+            "site-packages" | "dist-packages" => self.visit_packages(files, path),
+            "conda-meta" => self.visit_prefix(files, folder_of(path)),
+            "torch" if files.folder(path.join("lib")).is_some() => self.visit_packages(files, folder_of(path)),
+            name if name == "cuda" || name.starts_with("cuda-") => drop(self.prefixes.insert(path.to_owned())),
+            _ => {}
+        }
+    }
+
+    fn notice_file(&mut self, files: &Files, path: PathBuf, kind: Kind, node: NodeId, depth: Depth) {
+        let name = name_of(&path);
+        if libraries::is_vendor(name) || libraries::is_libcuda(name) {
+            self.libraries.insert(path);
+        } else if name == "ptxas" || name.starts_with("ptxas-") {
+            self.ptxas.push(path);
+        } else if depth == Depth::Full && kind == Kind::File && may_be_binary(files, name, node) {
+            self.binaries.push(path);
+        }
+    }
+}
+
+fn is_entered(path: &Path, depth: Depth) -> bool {
+    let name = name_of(path);
+    let is_unused = UNUSED_FOLDERS.contains(&name) || name.to_ascii_lowercase().starts_with("nsight");
+    let is_too_slow = depth == Depth::Glance && (is_from_distribution(path) || path == Path::new("/var"));
+    let is_never_entered = NEVER_ENTERED.iter().any(|folder| path == Path::new(folder));
+    !is_unused && !is_too_slow && !is_never_entered && path.as_os_str().len() < PATH_LIMIT
+}
+
+fn may_be_binary(files: &Files, name: &str, node: NodeId) -> bool {
+    if libraries::is_driver(name) || libraries::is_system(name) {
+        return false;
+    }
+    match name.rsplit_once('.').map(|(_, extension)| extension) {
+        Some("so" | "fatbin" | "bin" | "out" | "exe") => true,
+        Some("py" | "pyc" | "pyi" | "sh" | "pl" | "pm" | "h" | "hpp" | "txt" | "json" | "a" | "o") => false,
+        _ if name.contains(".so.") => true,
+        _ => files.tree.attributes(node).is_ok_and(|attributes| attributes.permissions & 0o111 != 0),
+    }
+}
