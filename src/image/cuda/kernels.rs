@@ -84,7 +84,7 @@ impl Reader<'_> {
         registered.into_iter().try_for_each(|range| self.read_range(range, true))?;
         if is_fft && self.kernels.containers.iter().map(|(entries, count)| entries.len() * count).sum::<usize>() == 1 {
             self.kernels.containers.clear();
-            self.kernels.is_partial = false;
+            self.kernels.read_for = None;
             self.unserved = self.scan.gpus.to_vec();
         }
         if sections.is_empty() {
@@ -106,7 +106,8 @@ impl Reader<'_> {
             let has_enough = self.scan.stops_early && self.unserved.is_empty() && !self.kernels.containers.is_empty();
             let is_full = self.containers_left == 0 || self.kernels.containers.len() >= SHAPE_LIMIT;
             if has_enough || is_full || self.bytes_left == 0 {
-                self.kernels.is_partial = true;
+                self.kernels.is_partial = !has_enough;
+                self.kernels.read_for = has_enough.then(|| self.scan.gpus.to_vec());
                 break;
             }
             let next = match Container::read(self.contents, position, range.end) {

@@ -126,8 +126,10 @@ pub struct Kernels {
     pub holder: Holder,
     /// How many containers have each set of entries. The entries are sorted.
     pub containers: BTreeMap<Vec<Entry>, usize>,
-    /// Reading stopped before the end.
+    /// Reading reached a limit before the end.
     pub is_partial: bool,
+    /// Reading stopped once there was machine code for these GPUs. It says nothing of others.
+    pub read_for: Option<Vec<Version>>,
     /// The file has no section of kernels that the runtime registers, and may load other code as it sees fit.
     pub is_loose: bool,
     pub compiled_by: Option<Version>,

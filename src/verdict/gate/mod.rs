@@ -57,8 +57,12 @@ pub struct Library {
 
 /// Never fails, prints nothing and starts no thread: what cannot be read is no reason to stop a job.
 pub fn decide(launch: &Launch) -> Decision {
-    let Ok(driver) = launch.driver.parse() else { return Decision::default() };
-    memory::recall_or(launch, || Gate::new(launch, driver).decide())
+    memory::recall_or(launch, || decide_afresh(launch))
+}
+
+/// The same, without reading or filling the cache.
+pub fn decide_afresh(launch: &Launch) -> Decision {
+    launch.driver.parse().map(|driver| Gate::new(launch, driver).decide()).unwrap_or_default()
 }
 
 struct Gate<'a> {

@@ -63,7 +63,8 @@ impl Tally {
             let is_narrow = entries.iter().all(|entry| entry.capability.major == entries[0].capability.major);
             *match fit(entries, gpu, offer) {
                 Fit::MachineCode(entry) => {
-                    tally.best_machine_code = tally.best_machine_code.max(Some(entry));
+                    let both = tally.best_machine_code.into_iter().chain([entry]);
+                    tally.best_machine_code = both.max_by_key(|it| (it.variant == Variant::Plain, it.capability));
                     &mut tally.machine_code
                 }
                 Fit::Jit(entry) => {
@@ -117,7 +118,7 @@ pub fn reason(kernels: &Kernels, node: Node) -> Option<Reason> {
     if let Some(text) = kernels.damage.clone() {
         return Some(super::unreadable(Severity::Unknown, &Remark { file: kernels.file.clone(), text }));
     }
-    let gpu = node.gpu?;
+    let gpu = node.gpu.filter(|gpu| kernels.read_for.as_ref().is_none_or(|gpus| gpus.contains(&gpu.capability)))?;
     let tally = Tally::of(kernels, gpu.capability, node.driver.map(DriverVersion::offer));
     let name = kernels.file.file_name().unwrap_or_default().display().to_string();
     let reason = if tally.usable() == 0 {

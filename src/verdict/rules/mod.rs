@@ -82,6 +82,11 @@ pub fn judge(facts: &Facts, target: &Target) -> Judgement {
     reasons.extend(facts.remarks.iter().map(|it| Reason::new(Severity::Note, Cause::Remark, &it.text).file(&it.file)));
     reasons.sort_by_key(|reason| std::cmp::Reverse(reason.severity));
     let verdict = if is_without_cuda { Verdict::NoCuda } else { Verdict::of(&reasons) };
+    if verdict == Verdict::Fails {
+        // What else would have worked only distracts from the remedy.
+        let is_beside_the_point = |it: &Reason| it.cause == Cause::Fits || it.severity == Severity::Limit;
+        reasons.retain(|reason| reason.cause == Cause::ForwardCompatibility || !is_beside_the_point(reason));
+    }
     Judgement { verdict, reasons, compat, harmless_drivers }
 }
 
