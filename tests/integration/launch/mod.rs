@@ -1,1 +1,9 @@
-//! Tests: launch.
+//! The launcher: what the command inherits, what it sees, and what it is told when a launch cannot work.
+
+mod command_line;
+mod configuration;
+mod instances;
+mod mounts;
+mod pid;
+mod process;
+mod ranks;

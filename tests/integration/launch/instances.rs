@@ -1,0 +1,51 @@
+use crate::support::*;
+
+fn with_instances(script: &str) -> Outcome {
+    let scratch = Scratch::new();
+    let outcome = scratch.bash(format!("trap 'gpurun -q instance stop -aF' EXIT\n{script}")).run();
+    wait_until("the instances to end", || scratch.gpurun_processes().is_empty());
+    outcome
+}
+
+#[test]
+fn an_instance_logs_its_output_and_outlasts_its_script() {
+    require!(Fixtures);
+    let script = r#"gpurun instance run --pid-file pid $IMG/def.sif web one
+        log=$(gpurun instance list --logs 'w*' | grep -o '/.*\.out'); until grep -q one "$log"; do sleep 0.02; done; cat "$log"
+        gpurun instance list | grep -c "^web  *$(cat pid) .*def.sif"
+        gpurun instance://web show APPTAINER_INSTANCE; gpurun instance stop -t 600 web; gpurun instance list"#;
+    with_instances(script)
+        .prints("runscript 1\n[one]\n1\nAPPTAINER_INSTANCE=<web>\nINSTANCE NAME    PID      IP    IMAGE\n");
+}
+
+#[test]
+fn stop_signals_the_script_and_then_kills_it() {
+    require!(Fixtures);
+    let script = r#"
+        run() { rm -f up; gpurun instance run --no-eval $IMG/docker-cmd.sif $1 sh -c "$2; : >up; while :; do sleep 0.05; done"; until [ -e up ]; do sleep 0.02; done; }
+        run polite 'trap "echo saved >note; exit" TERM'; gpurun instance stop -s TERM -t 600 polite; cat note
+        run deaf 'trap "" INT'; gpurun instance stop -t 0 deaf; gpurun instance stop deaf || echo $?"#;
+    with_instances(script).prints("saved\n1\n");
+}
+
+#[test]
+fn a_launch_joins_every_namespace_of_an_instance() {
+    require!(Fixtures);
+    let script = "gpurun instance start --fakeroot --hostname box --network none -C $IMG/plain.sif one
+                  gpurun instance://one sh -c 'id -u; hostname; pwd; echo state >/tmp/s; grep -c : /proc/net/dev'
+                  gpurun instance://one cat /tmp/s; gpurun instance://one sh -c 'kill -TERM $$' || echo $?";
+    with_instances(script).prints("0\nbox\n/root\n1\nstate\n143\n");
+}
+
+#[test]
+fn a_failed_start_or_a_killed_instance_leaves_its_name_free() {
+    require!(Fixtures);
+    let script = r#"gpurun instance start --cwd /nowhere $IMG/def.sif one || echo $?
+        gpurun instance start --pid-file pid $IMG/def.sif one; kill -KILL $(cat pid)
+        while gpurun instance list | grep -q ^one; do sleep 0.02; done
+        gpurun instance start $IMG/def.sif one; gpurun instance start $IMG/def.sif ../x || echo $?"#;
+    with_instances(script)
+        .prints("255\n255\n")
+        .stderr_has("cannot start in /nowhere")
+        .stderr_has("cannot be an instance's name");
+}
