@@ -36,6 +36,7 @@ impl Layers {
         for overlay in &request.overlays {
             let name = format!("--overlay {}", overlay.path.display());
             let mut volumes = Volume::open_overlay(&overlay.path).context("bad overlay")?;
+            image.stack(&volumes)?;
             let can_be_written = |volume: &mut Volume| !matches!(volume.storage, Storage::Squashfs(_));
             if let Some(top) = volumes.pop_if(|top| !overlay.is_read_only && can_be_written(top) && may_write(top)) {
                 writers.push((name, Writes::Overlay(top)));
