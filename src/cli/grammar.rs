@@ -15,7 +15,7 @@ pub const WORDS: &str = "words";
 const USE_APPTAINER: &str = "use Apptainer for it; the two read the same images";
 
 /// Singularity's subcommands that gpurun lacks, each with what to do instead.
-pub const MISSING_VERBS: [(&str, &str); 16] = [
+pub const MISSING_VERBS: [(&str, &str); 15] = [
     ("capability", "gpurun grants no capabilities; --fakeroot makes you root inside"),
     ("checkpoint", USE_APPTAINER),
     ("completion", "make install puts the completions in place"),
@@ -31,7 +31,6 @@ pub const MISSING_VERBS: [(&str, &str); 16] = [
     ("sif", "use siftool, or gpurun inspect"),
     ("sign", USE_APPTAINER),
     ("verify", USE_APPTAINER),
-    ("data", USE_APPTAINER),
 ];
 
 /// A verb's arguments are built only when it is the one typed, which keeps them off the launch path.

@@ -94,7 +94,7 @@ fn private_dev(request: &Request, devices: &[PathBuf]) -> Vec<Mount> {
     let own = |source: Source, name: &str| Mount::new(source, Path::new("/dev").join(name), "--contain");
     let link = |name: &str, to: &str| own(Source::Symlink { to: to.into() }, name);
     let mut mounts = vec![Mount::new(Source::Memory { mode: 0o755 }, "/dev", "--contain")];
-    let nodes = ["null", "zero", "full", "random", "urandom", "tty"].map(|name| Path::new("/dev").join(name));
+    let nodes = ["null", "zero", "random", "urandom", "tty"].map(|name| Path::new("/dev").join(name));
     mounts.extend(nodes.iter().filter(|node| node.exists()).map(|node| host(node, "--contain")));
     mounts.extend(devices.iter().map(|device| host(device, "GPU or hook device").optional()));
     mounts.push(link("fd", "/proc/self/fd"));

@@ -3,6 +3,7 @@
 mod command_line;
 mod configuration;
 mod instances;
+mod manual;
 mod mounts;
 mod pid;
 mod process;

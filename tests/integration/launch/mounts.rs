@@ -110,7 +110,7 @@ fn scratch_and_contained_directories_have_no_small_cap() {
 fn contain_gives_a_small_dev_that_works() {
     require!(Fixtures);
     let script = "gpurun -c $IMG/plain.sif sh -c 'ls /dev | xargs; echo in | cat /dev/stdin; exec 3<>/dev/ptmx; ls /dev/pts | xargs'";
-    let expected = "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero\nin\n0 ptmx\n";
+    let expected = "fd null ptmx pts random shm stderr stdin stdout tty urandom zero\nin\n0 ptmx\n";
     Scratch::new().bash(script).run().prints(expected);
 }
 

@@ -8,7 +8,7 @@ const STEP: &str = r#"
     started=0
     rank() {
         local n=$((started++))
-        SLURM_LOCALID=$1 gpurun --no-nv "${@:2}" sh -c "eval \"\$ALSO\"; readlink /proc/self/ns/user >user$n; stat -c %d / >root$n
+        SLURM_LOCALID=$1 gpurun --no-nv "${@:2}" sh -c "eval \"\$ALSO\"; readlink /proc/self/ns/user >user$n; stat -c %d /opt >root$n
             : >up$n; until [ -e end ]; do sleep 0.02; done; cat /opt/app/keep.txt >last$n" &
         until [ -e up$n ]; do sleep 0.02; done
     }
