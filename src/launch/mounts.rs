@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::mount::MsFlags;
 use nix::sys::signal::Signal;
@@ -122,13 +122,16 @@ fn mount_kernel(kind: KernelFileSystem, target: &Target) -> Result<()> {
     let point = &mount_point(target, true)?;
     let inert = MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
     match kind {
-        KernelFileSystem::Proc => staging::mount_kernel("proc", point, inert, "").map_err(|errno| match errno {
-            Errno::EPERM => anyhow!(
-                "the kernel allows no new /proc while parts of the host's are covered, as they are in Docker\n\
-                 hint: leave out --pid, or start the outer container with --security-opt systempaths=unconfined"
-            ),
-            _ => errno.into(),
-        }),
+        KernelFileSystem::Proc => match staging::mount_kernel("proc", point, inert, "") {
+            // The kernel's rule on a node that is itself a container. Nextflow passes --pid to every task.
+            Err(Errno::EPERM) => {
+                message::warning(
+                    "/proc still shows the node's processes: parts of it are covered, so no new one is allowed",
+                );
+                Ok(staging::bind(&staging::on_host("/proc".as_ref()), point)?)
+            }
+            other => Ok(other?),
+        },
         KernelFileSystem::Terminals => {
             Ok(staging::mount_kernel("devpts", point, MsFlags::MS_NOEXEC, "newinstance,ptmxmode=0666,mode=0620")?)
         }

@@ -219,6 +219,8 @@ fn gpu(persona: Persona, action: &Action, binds: &[Bind], options: &Options) -> 
         libraries: options.items("containlibs"),
         hooks: options.words("hook"),
         covered: binds.iter().filter_map(|bind| bind.absolute_target().ok()).collect(),
+        keeps_changes: options.is_on("writable")
+            || options.items("overlay").into_iter().any(|item| !overlay(item).is_read_only),
         disabled_hooks: options.words("no-hook"),
         is_dry_run: options.is_on("dry-run"),
     })

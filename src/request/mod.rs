@@ -73,6 +73,8 @@ pub struct GpuRequest {
     pub disabled_hooks: Vec<String>,
     /// The targets of the user's binds: the job does not see the image's files there.
     pub covered: Vec<PathBuf>,
+    /// `--writable` or a writable overlay: a mount point that is created stays behind.
+    pub keeps_changes: bool,
     /// Nothing may be claimed or loaded.
     pub is_dry_run: bool,
 }

@@ -83,8 +83,12 @@ fn ranks(cluster: &Cluster, scratch: &Scratch, scripts: &[&str]) -> Outcome {
         scratch.write(format!("rank.{rank}"), script);
     }
     let count = scripts.len();
-    let outcome =
-        cluster.bash(scratch, &format!("export -f await; srun --kill-on-bad-exit -N1 -n{count} bash -ec '. rank.$SLURM_PROCID'")).run();
+    let outcome = cluster
+        .bash(
+            scratch,
+            &format!("export -f await; srun --kill-on-bad-exit -N1 -n{count} bash -ec '. rank.$SLURM_PROCID'"),
+        )
+        .run();
     nothing_is_left(scratch);
     outcome
 }

@@ -29,7 +29,7 @@ fn a_subcommand_that_is_lacking_is_never_taken_for_an_image() {
             job.run()
                 .exits(1)
                 .stdout_is("")
-                .stderr_has(&format!("{verb} is a Singularity subcommand that gpurun does not"));
+                .stderr_has(format!("{verb} is a Singularity subcommand that gpurun does not"));
         }
     }
 }

@@ -36,7 +36,7 @@ fn the_launcher_dies_of_the_commands_signal() {
     for signal in [libc::SIGTERM, libc::SIGKILL, libc::SIGPIPE, 40] {
         let outcome =
             scratch.gpurun(["--pid"]).arg(fixture("plain.sif")).args(["sh", "-c", &format!("kill -{signal} $$")]).run();
-        outcome.check(outcome.signal == Some(signal), &format!("death by signal {signal}"));
+        outcome.check(outcome.signal == Some(signal), format!("death by signal {signal}"));
     }
 }
 
