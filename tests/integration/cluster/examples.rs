@@ -44,7 +44,7 @@ fn the_documented_slurm_scripts_run() {
 
     submit(mpi, "").prints(completed("node1 GPU 0\nnode1 GPU 1\nnode1 node1 node2 node2\nnode2 GPU 0\nnode2 GPU 1\n"));
 
-    let warn = "await test -s probe.0; scancel --signal=USR1 $JOB; await grep -q USR1 probe.0; touch stop";
+    let warn = "await test -s probe.0; scancel --signal=USR1 $JOB; await grep -q USR1 probe.0; touch probe.stop";
     submit(checkpoint, warn).prints(completed(""));
     assert_eq!(scratch.read("probe.0"), "ready\nUSR1\n");
 }

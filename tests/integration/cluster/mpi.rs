@@ -9,9 +9,9 @@ on_both_clusters!(a_ring_crosses_nodes_with_pmix, large_messages_pass_through_sh
 const YIELD: &str = "export OMPI_MCA_mpi_yield_when_idle=1";
 
 fn a_ring_crosses_nodes_with_pmix(cluster: &Cluster, scratch: &Scratch) {
-    // Under --containall the cluster's spool folder in /tmp is out of sight, as it is on a real node.
+    // Without the host's /tmp, Slurm's spool folder in /tmp is out of sight, as it is on a real node.
     for launch in ["gpurun", "gpurun --no-mount tmp", "gpurun --cleanenv", "singularity exec"] {
-        let script = format!("{YIELD}; srun --mpi=pmix -N2 -n4 {launch} $SIF mpi-exchange 1024");
+        let script = format!("{YIELD}; srun --mpi=pmix -N2 --ntasks-per-node=2 {launch} $SIF mpi-exchange 1024");
         cluster.bash(scratch, &script).run().prints("node1 node1 node2 node2\n");
     }
     nothing_is_left(scratch);

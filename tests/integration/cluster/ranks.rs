@@ -53,7 +53,7 @@ const fn groups(count: usize) -> Sharing {
 
 fn ranks_share_per_node_without_being_asked(cluster: &Cluster, scratch: &Scratch) {
     let hold = "$SIF sh -c 'sh hold $SLURM_PROCID'";
-    assert_eq!(sharing(cluster, scratch, 6, &format!("srun -N2 -n6 gpurun {hold}")), groups(2));
+    assert_eq!(sharing(cluster, scratch, 6, &format!("srun -N2 --ntasks-per-node=3 gpurun {hold}")), groups(2));
     assert_eq!(sharing(cluster, scratch, 3, &format!("srun -N1 -n3 singularity exec {hold}")), groups(1));
     assert_eq!(sharing(cluster, scratch, 3, &format!("srun -N1 -n3 gpurun --sharens {hold}")), groups(1));
     assert_eq!(sharing(cluster, scratch, 3, &format!("srun -N1 -n3 gpurun --no-sharens {hold}")), groups(3));

@@ -18,11 +18,11 @@ fn snakemake(scratch: &Scratch, image: &str) {
     engine(scratch, "snakemake --cores 1 --sdm apptainer >&2; cat result").run().prints(RESULT);
 }
 
-fn cwltool(scratch: &Scratch, image: &str) -> Outcome {
+fn cwltool(scratch: &Scratch, key: &str, image: &str) -> Outcome {
     let tool = serde_json::json!({
         "cwlVersion": "v1.2",
         "class": "CommandLineTool",
-        "requirements": { "DockerRequirement": { "dockerPull": image } },
+        "requirements": { "DockerRequirement": { key: image } },
         "baseCommand": "cat",
         "arguments": ["$(inputs.text.path)", "/etc/marker"],
         "inputs": { "text": "File" },
@@ -62,9 +62,8 @@ fn snakemake_runs_a_step_in_a_local_image() {
 fn cwltool_runs_a_step_in_a_local_image() {
     require!(Part("engines"), Part("bash"));
     let scratch = Scratch::outside_tmp();
-    scratch.copy(tool("bash.sif"), "local.sif");
     // It chooses this flag by the wording of the error for a missing command.
-    cwltool(&scratch, "local.sif").stderr_has("--userns");
+    cwltool(&scratch, "dockerImageId", tool("bash.sif").to_str().unwrap()).stderr_has("--userns");
 }
 
 #[test]

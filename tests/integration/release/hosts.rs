@@ -16,7 +16,7 @@ fn without_dev_fuse_the_image_is_extracted_once_and_gpurun_says_so() {
             .run()
     };
     let expected = "DEF_VAR=<from-def>\n/new/place\n";
-    launch().prints(expected).stderr_has("/dev/fuse").stderr_has("extracting");
+    launch().prints(expected).stderr_has("without FUSE").stderr_has("extracting");
     launch().prints(expected).stderr_lacks("extracting");
 }
 
@@ -102,7 +102,7 @@ fn a_user_from_a_directory_service_has_a_name_inside() {
     scratch.write("directory.c", include_str!("directory.c"));
     scratch.bash("cc -shared -fPIC -o libnss_directory.so.2 directory.c").run().succeeds();
     scratch.write("nsswitch.conf", "passwd: directory files\ngroup: files\n");
-    let script = "LD_LIBRARY_PATH=$W env -u USER -u LOGNAME unshare --map-user=4711 gpurun $IMG/plain.sif sh -c 'whoami; grep -c :4711: /etc/passwd'";
+    let script = "LD_LIBRARY_PATH=$W env -u USER -u LOGNAME unshare --map-user=4711 --map-group=4711 gpurun $IMG/plain.sif sh -c 'whoami; grep -c :4711: /etc/passwd'";
     scratch.bash(script).prelude("mount --bind nsswitch.conf /etc/nsswitch.conf").run().prints("remote.user\n1\n");
 }
 
