@@ -8,7 +8,6 @@ use nix::unistd::{AccessFlags, access};
 use serde_json::json;
 
 use super::Report;
-use crate::host::allocation::Variables;
 use crate::host::hooks::{self, Circumstances, State};
 use crate::host::namespaces::{Restrictions, explain};
 use crate::host::{self, trial};
@@ -76,7 +75,7 @@ pub fn kernel(report: &mut Report) -> Result<bool> {
 
 /// As for a launch with no flags.
 pub fn hooks(report: &mut Report, settings: &Settings) -> Result<()> {
-    let variables = &Variables::of_this_process();
+    let variables = &hooks::variables();
     let now = Circumstances { nvidia: true, rocm: false, variables, command: &[], enabled: &[], disabled: &[] };
     let entries = hooks::survey(settings, &now)?;
     let describe = |state: &State| match state {

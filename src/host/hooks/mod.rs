@@ -1,6 +1,7 @@
 //! Hooks: TOML files that say what a fabric, a launcher or a tool needs from the host, and when.
 
 mod pattern;
+mod slurm;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -118,6 +119,15 @@ pub enum State {
     Idle(String),
     Disabled,
     Broken(anyhow::Error),
+}
+
+/// The variables that hooks can use: this process's, and in a PMIx step of Slurm's, `SLURM_TMPFS`.
+pub fn variables() -> Variables {
+    let mut variables = Variables::of_this_process();
+    if let Some(folder) = variables.get("PMIX_NAMESPACE").and_then(|_| slurm::temporary_folder(&variables)) {
+        variables.set(slurm::VARIABLE, folder);
+    }
+    variables
 }
 
 /// Every hook, by name. A site's file replaces a built-in hook of its name, and a user's file replaces both. The

@@ -33,7 +33,7 @@ const MAX_DEPENDENCIES: usize = 256;
 
 impl Draft<'_> {
     pub(super) fn add_hooks(&mut self) -> Result<()> {
-        let variables = &Variables::of_this_process();
+        let variables = &hooks::variables();
         let (request, command) = (self.request, self.command);
         let (enabled, disabled) = (&request.hooks, &request.disabled_hooks);
         let now = Circumstances { nvidia: request.nvidia, rocm: request.rocm, variables, command, enabled, disabled };

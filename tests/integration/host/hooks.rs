@@ -96,8 +96,9 @@ fn the_schedulers_folders_and_variables_survive_containall() {
     for folder in ["job", "pmix.7.0", "tmpfs/spmix_appdir_4242_7.0", "pals"] {
         node.scratch.write(format!("run/{folder}/marker"), format!("{folder}\n"));
     }
-    let step = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 TMPDIR=/run/job PMIX_NAMESPACE=n PMIX_SERVER_TMPDIR=/run/pmix.7.0 \
-                PMIX_SYSTEM_TMPDIR=/run/tmpfs PMIX_GDS_MODULE=hash PALS_APID=1 PALS_SPOOL_DIR=/run/pals";
+    node.scratch.write("slurm.conf", "TmpFS=/run/%n\n");
+    let step = "SLURM_CONF=slurm.conf SLURM_JOB_ID=7 SLURM_STEP_ID=0 TMPDIR=/run/job PMIX_NAMESPACE=n PMIX_SERVER_TMPDIR=/run/pmix.7.0 \
+                SLURMD_NODENAME=tmpfs PMIX_GDS_MODULE=hash PALS_APID=1 PALS_SPOOL_DIR=/run/pals";
     let inside = "sh -c 'cat $TMPDIR/marker $PMIX_SERVER_TMPDIR/marker /run/tmpfs/*/marker $PALS_SPOOL_DIR/marker
                          touch $TMPDIR/new; echo $PMIX_MCA_gds $SLURM_JOB_ID'";
     node.run(&format!("{step} singularity exec -C $GLIBC {inside}"))
