@@ -11,6 +11,7 @@ use crate::host::driver::{Driver, Missing, missing_node};
 use crate::host::libraries::HostLibraries;
 use crate::host::nvml::{self, ComputeMode, GpuState, Survey};
 use crate::request::settings::Settings;
+use crate::verdict::{self, DriverVersion};
 
 pub struct Gpus {
     driver: Result<Driver, Missing>,
@@ -68,7 +69,7 @@ impl Gpus {
             let state: GpuState =
                 index.and_then(|index| self.answers()?.state_of(gpu, index)).cloned().unwrap_or_default();
             let model = state.model.or_else(|| gpu.model.clone());
-            let by_model = || None;
+            let by_model = || Some(verdict::Gpu::named(model.as_deref()?).ok()?.capability?.to_string());
             Described {
                 index,
                 node: gpu.node().display().to_string(),
@@ -123,7 +124,10 @@ impl Gpus {
     }
 
     fn report_driver(&self, report: &mut Report) {
-        let by_version = || None;
+        let by_version = || {
+            let offer = self.version()?.parse::<DriverVersion>().ok()?.offer();
+            (!offer.is_lower_bound).then(|| offer.cuda.to_string())
+        };
         let cuda = self.answers().and_then(|survey| survey.cuda).map(dotted).or_else(by_version);
         let driver = match &self.driver {
             Ok(driver) => driver,
@@ -136,7 +140,7 @@ impl Gpus {
             }
         };
         report.row("driver", driver.to_string());
-        report.row("CUDA", cuda.as_ref().map_or_else(|| "unknown".into(), |cuda| format!("{cuda} at most")));
+        report.row("CUDA", cuda.as_deref().unwrap_or("unknown"));
         if let Some((cause, remedy)) = missing_node(&self.gpus) {
             report.problem("driver", cause, remedy);
         }

@@ -33,8 +33,7 @@ impl Draft<'_> {
         }
         // DT_RPATH beats both the cache and LD_LIBRARY_PATH, so the only sure way past such a file is to cover it.
         for shadow in &decision.shadows {
-            let is_users =
-                self.request.covered.iter().any(|bind| bind != Path::new("/") && shadow.path.starts_with(bind));
+            let is_users = self.request.covered.iter().any(|bind| shadow.path.starts_with(bind));
             if let Some(library) = driver.library(&shadow.soname).filter(|_| !is_users) {
                 self.bind_read_only(&library.path, &shadow.path, "the host's driver over a stub or stale copy");
             }
@@ -63,7 +62,8 @@ impl Draft<'_> {
 
     /// Fails if the CUDA check refuses the launch.
     pub(super) fn judge(&mut self, version: &str, models: Option<&[String]>) -> Result<Decision> {
-        let mut decision = gate::decide(&gate::Launch {
+        let decide = if self.settings.speed.learns() { gate::decide } else { gate::decide_afresh };
+        let mut decision = decide(&gate::Launch {
             image: self.image,
             command: self.command,
             driver: version,

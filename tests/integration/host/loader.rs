@@ -93,3 +93,44 @@ fn a_musl_image_gets_the_driver_first_in_its_search_path() {
     node.scratch.write(format!("root/etc/{loader}.path"), "/opt/lib\n");
     node.run(&show).prints("/.singularity.d/libs\n/opt/lib\n");
 }
+
+fn node_with_cuda_image(driver: &str, runtime: &str) -> Node {
+    let node = Node::bare();
+    node.add_module(driver, 1);
+    node.add_device_nodes(1);
+    node.add_driver("local/nvidia/lib64", driver);
+    node.add_root();
+    node.add_library(&format!("root/usr/local/cuda/lib64/libcudart.so.{runtime}"), "libcudart.so.12", "image", &[]);
+    node
+}
+
+#[test]
+fn a_driver_that_is_too_old_stops_only_a_job_that_has_a_gpu() {
+    require_node!();
+    let node = node_with_cuda_image("460.32.03", "12.4.127");
+    let launch = |runtime: &str| node.run(&format!("{runtime} root ./load libcuda.so.1"));
+    launch("gpurun").exits(255).stdout_is("").stderr_has("460.32.03").stderr_has("12.4");
+    for warned in ["gpurun --cuda-check=warn", "singularity exec --nv"] {
+        launch(warned).prints("host\n").stderr_has("460.32.03");
+    }
+    for unchecked in ["gpurun --cuda-check=off", "gpurun --gpus none", "CUDA_VISIBLE_DEVICES=-1 gpurun"] {
+        launch(unchecked).prints("host\n").stderr_is("");
+    }
+}
+
+#[test]
+fn the_images_forward_compatibility_driver_replaces_cuda_but_not_nvml() {
+    require_node!();
+    let node = node_with_cuda_image("470.82.01", "12.4.127");
+    for name in ["libcuda", "libnvidia-ptxjitcompiler"] {
+        node.add_library(
+            &format!("root/usr/local/cuda/compat/{name}.so.550.54.15"),
+            &format!("{name}.so.1"),
+            "compat",
+            &[],
+        );
+    }
+    let load = "./load libcuda.so.1 libcuda.so libnvidia-ptxjitcompiler.so.1 libnvidia-ml.so.1";
+    node.run(&format!("gpurun root {load}; gpurun root env -u LD_LIBRARY_PATH {load}"))
+        .prints("compat\ncompat\ncompat\nhost\n".repeat(2));
+}
