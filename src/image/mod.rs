@@ -7,6 +7,7 @@ pub mod directory;
 mod extraction;
 pub mod layer;
 mod merged;
+pub mod metadata;
 mod mistakes;
 mod oci_sif;
 mod paths;

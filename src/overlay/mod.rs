@@ -3,12 +3,26 @@
 //! The `mount_` functions run in the launcher's staging area: `/` is a small tmpfs, and the host's tree is under
 //! `/host`. The launcher has every capability over its namespaces, and one thread.
 
-use std::os::fd::OwnedFd;
+pub mod create;
+mod ext;
+mod helper;
+mod lock;
+mod stack;
+mod writers;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use nix::mount::{MsFlags, mount};
 
+pub use self::ext::{lock_for_writing, mount_writable_ext};
+pub use self::lock::{Lock, lock_for_reading};
+pub use self::stack::mount_stack;
+pub use self::writers::Writers;
 use crate::image::Volume;
+
+const HOST: &str = "/host";
+const NONE: Option<&str> = None;
 
 /// Where changes go.
 pub enum Upper {
@@ -22,25 +36,21 @@ pub enum Upper {
     Ext(Volume, Lock),
 }
 
-/// Apptainer's lock on an ext3 file system. It lasts while any process has the descriptor.
-pub struct Lock(pub OwnedFd);
-
-/// Runs on the host. A reader's lock rides on the volume's own descriptor, so that the image server holds it.
-pub fn lock_for_reading(_volume: &Volume) -> Result<()> {
-    Ok(())
+/// Mounts a tmpfs on a new directory of the staging area that no other rank sees.
+fn scratch_space() -> Result<PathBuf> {
+    let context = "cannot mount a tmpfs";
+    let path = PathBuf::from(format!("/own/s{}", std::fs::read_dir("/own").context(context)?.count()));
+    std::fs::create_dir(&path).context(context)?;
+    mount_memory(&path).context(context)?;
+    Ok(path)
 }
 
-/// Runs on the host. It also finds the programs that writing needs, and says so when they are missing.
-pub fn lock_for_writing(volume: &Volume) -> Result<Lock> {
-    anyhow::bail!("cannot write to {} yet", volume.path.display())
+fn mount_memory(at: &Path) -> nix::Result<()> {
+    mount(Some("tmpfs"), at, Some("tmpfs"), MsFlags::MS_NOSUID, Some("mode=755"))
 }
 
-/// Mounts `lowers` (lowest first) and `upper` as one tree on `at`.
-pub fn mount_stack(_lowers: &[PathBuf], _upper: Upper, _at: &Path) -> Result<()> {
-    anyhow::bail!("cannot stack layers yet")
-}
-
-/// Mounts an ext3 file system on `at`, writable.
-pub fn mount_writable_ext(_volume: &Volume, _lock: Lock, _at: &Path) -> Result<()> {
-    anyhow::bail!("cannot write to ext3 images yet")
+/// Debian keeps file system tools where a user's `PATH` does not look.
+fn find_program(name: &str) -> Option<PathBuf> {
+    let in_system = || ["/usr/sbin", "/sbin"].iter().map(|folder| Path::new(folder).join(name)).find(|it| it.is_file());
+    crate::host::find_program(name).or_else(in_system)
 }

@@ -12,7 +12,8 @@ const MAGIC: u16 = 0xef53;
 /// Blocks have 1 KiB to 64 KiB.
 const MAX_BLOCK_SHIFT: u32 = 6;
 
-const STATE_CLEAN: u16 = 1;
+const STATE_UNMOUNTED: u16 = 0x1;
+const STATE_ERRORS: u16 = 0x2;
 const SPARSE_SUPER: u32 = 0x1;
 const SPARSE_SUPER_2: u32 = 0x200;
 
@@ -79,7 +80,12 @@ impl Superblock {
 
     /// Whether its last writer unmounted it.
     pub fn is_clean(&self) -> bool {
-        self.bytes.u16_at(0x3a) == STATE_CLEAN && !self.needs_recovery()
+        self.bytes.u16_at(0x3a) & STATE_UNMOUNTED != 0 && !self.needs_recovery()
+    }
+
+    /// Whether a writer has met damage in it.
+    pub fn has_errors(&self) -> bool {
+        self.bytes.u16_at(0x3a) & STATE_ERRORS != 0
     }
 
     pub(super) fn needs_recovery(&self) -> bool {
