@@ -1,4 +1,4 @@
-//! The command's parent inside a pid namespace: it reaps orphans, and sees that each signal arrives exactly once.
+//! The command's parent beneath a supervisor: it reaps orphans, and sees that each signal arrives exactly once.
 //!
 //! A signal to a process group or to a whole step reaches the supervisor, the init and the command alike, and must not
 //! be passed on. A signal to the supervisor alone, or to the init alone, must. Nothing in a signal says which it was, so
@@ -19,6 +19,7 @@ use nix::unistd::{Pid, getpgid};
 
 use super::instance::Background;
 use crate::message::LAUNCH_FAILED;
+use crate::overlay::Writers;
 use crate::sys::process;
 
 const TWIN_WINDOW: Duration = Duration::from_millis(100);
@@ -30,7 +31,10 @@ pub enum Init {
         mask: SigSet,
     },
     /// It outlasts the command, until it is told to stop.
-    Instance(Background),
+    Instance {
+        background: Background,
+        writers: Writers,
+    },
 }
 
 struct Held {
@@ -45,18 +49,18 @@ impl Init {
         let command = process::fork().context("cannot start the command")?;
         let outcome = match (self, command) {
             (Init::Supervised { mask, .. }, None) => {
-                // In an instance, the command's parent is not process 1 and would not take the command with it.
+                // Unless it is process 1, the init would not take the command with it.
                 nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
                 return Ok(mask.thread_set_mask()?);
             }
-            (Init::Instance(background), None) => return background.become_command(),
+            (Init::Instance { background, .. }, None) => return background.become_command(),
             (Init::Supervised { supervisor, .. }, Some(command)) => {
                 process::release_descriptors(&[supervisor.as_raw_fd()]);
                 relay(command, supervisor)
             }
-            (Init::Instance(background), Some(_)) => {
+            (Init::Instance { background, writers }, Some(_)) => {
                 drop(background);
-                process::release_descriptors(&[]);
+                process::release_descriptors(&writers.descriptors());
                 keep_instance()
             }
         };

@@ -47,13 +47,15 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     namespace::isolate(&plan.isolation)?;
     volumes.assemble_root(&plan)?;
 
-    // Only a process inside a pid namespace can mount its /proc.
+    // The fork comes before the mounts, since only a process inside a pid namespace can mount its /proc.
+    if plan.isolation.pid {
+        namespace::unshare_pids()?;
+    }
+    let writers = std::mem::take(&mut volumes.writers);
     let init = match background {
-        Some(background) => Some(background.fork()?),
-        None if plan.isolation.pid => {
-            namespace::unshare_pids()?;
-            supervisor::fork(plan.isolation.has_init)?
-        }
+        Some(background) => Some(background.fork(writers)?),
+        None if plan.isolation.pid => supervisor::fork(plan.isolation.has_init, writers)?,
+        None if !writers.is_empty() => supervisor::fork(true, writers)?,
         None => None,
     };
     mounts::apply(&plan, &volumes)?;

@@ -1,5 +1,5 @@
-//! The process that stays outside a pid namespace. To its caller it is the command: it passes signals in, and ends as
-//! the command ended.
+//! The parent that stays, for a pid namespace or a writable ext3 image. To its caller it is the command: it passes
+//! signals on, and ends as the command ended.
 
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
@@ -15,13 +15,15 @@ use nix::unistd::Pid;
 use super::init::Init;
 use super::namespace;
 use crate::message::LAUNCH_FAILED;
+use crate::overlay::Writers;
 use crate::sys::process;
 
-/// Forks into the pid namespace, and returns only in the child, which is to be the init if there is one.
-pub fn fork(has_init: bool) -> Result<Option<Init>> {
+/// Returns only in the child, which is to be the init if there is one.
+pub fn fork(has_init: bool, writers: Writers) -> Result<Option<Init>> {
+    writers.adopt_orphans();
     let (outer, inner) = UnixStream::pair()?;
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let Some(child) = process::fork().context("cannot start a process in the pid namespace")? else {
+    let Some(child) = process::fork().context("cannot start the job")? else {
         drop(outer);
         // SIGKILL cannot be passed on, so the kernel has to do it.
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
@@ -32,10 +34,14 @@ pub fn fork(has_init: bool) -> Result<Option<Init>> {
         return Ok(None);
     };
     drop(inner);
-    let _ = namespace::drop_privileges(false);
+    if writers.is_empty() {
+        let _ = namespace::drop_privileges(false);
+    }
     // When the command closes a pipe, its reader must see the end.
-    process::release_descriptors(&[outer.as_raw_fd()]);
-    match supervise(child, has_init.then_some(outer)) {
+    process::release_descriptors(&[writers.descriptors(), vec![outer.as_raw_fd()]].concat());
+    let outcome = supervise(child, has_init.then_some(outer));
+    writers.finish();
+    match outcome {
         Ok(status) => process::end_like(status),
         Err(_) => process::exit_now(LAUNCH_FAILED),
     }

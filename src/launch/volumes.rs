@@ -9,7 +9,7 @@ use super::namespace;
 use super::ranks::Role;
 use super::staging::{self, OWN, ROOT};
 use crate::image::{Storage, Volume};
-use crate::overlay::{self, Lock, Upper};
+use crate::overlay::{self, Lock, Upper, Writers};
 use crate::plan::Plan;
 use crate::plan::layers::Writes;
 use crate::plan::mount::Access;
@@ -29,6 +29,7 @@ pub struct Volumes {
     overlays: Vec<Place>,
     upper: Upper,
     data: Vec<Place>,
+    pub writers: Writers,
 }
 
 impl Volumes {
@@ -40,6 +41,7 @@ impl Volumes {
             uses_fuse: !plan.is_extracted && serve::is_available(),
             exports: Vec::new(),
             written: 0,
+            writers: Writers::default(),
         };
         let root = placer.place(&layers.root, matches!(layers.writes, Writes::Root), layers.is_stacked())?;
         if let Some(export) = placer.exports.first_mut() {
@@ -55,9 +57,9 @@ impl Volumes {
             Writes::Overlay(volume) if matches!(volume.storage, Storage::Directory) => {
                 Upper::Directory(staged(&volume.path)?)
             }
-            Writes::Overlay(volume) => Upper::Ext(volume.clone(), overlay::lock_for_writing(volume)?),
+            Writes::Overlay(volume) => Upper::Ext(volume.clone(), placer.lock(volume)?),
         };
-        Ok(Volumes { exports: placer.exports, root, overlays, upper, data })
+        Ok(Volumes { exports: placer.exports, root, overlays, upper, data, writers: placer.writers })
     }
 
     /// Launches with the same key can use one server. `None` means that there is nothing to serve.
@@ -100,6 +102,7 @@ impl Volumes {
     }
 
     pub fn assemble_root(&mut self, plan: &Plan) -> Result<()> {
+        self.writers.prepare()?;
         for place in [&mut self.root].into_iter().chain(&mut self.data) {
             if let Some((volume, lock)) = place.pending.take() {
                 std::fs::create_dir(&place.directory)?;
@@ -132,15 +135,21 @@ struct Placer<'a> {
     uses_fuse: bool,
     exports: Vec<Export>,
     written: usize,
+    writers: Writers,
 }
 
 impl Placer<'_> {
+    fn lock(&mut self, volume: &Volume) -> Result<Lock> {
+        let lock = overlay::lock_for_writing(volume)?;
+        self.writers.add(&lock).map(|()| lock)
+    }
+
     fn place(&mut self, volume: &Volume, is_writable: bool, is_layer: bool) -> Result<Place> {
         let directory = match volume.storage {
             Storage::Directory => staged(&volume.path)?,
             _ if is_writable => {
                 self.written += 1;
-                let pending = Some((volume.clone(), overlay::lock_for_writing(volume)?));
+                let pending = Some((volume.clone(), self.lock(volume)?));
                 return Ok(Place { directory: Path::new(OWN).join(format!("written-{}", self.written)), pending });
             }
             _ => {

@@ -18,6 +18,7 @@ use super::process::Identity;
 use super::{namespace, supervisor};
 use crate::environment::Recipe;
 use crate::message::{self, Exit, LAUNCH_FAILED};
+use crate::overlay::Writers;
 use crate::plan::{Plan, StartDirectory};
 use crate::request::settings::Settings;
 use crate::sys::process;
@@ -49,11 +50,12 @@ pub fn start(plan: Plan, settings: &Settings, [output, errors]: [File; 2]) -> Re
 }
 
 impl Background {
-    /// Forks into a new pid namespace, and returns only in the child.
-    pub(super) fn fork(mut self) -> Result<Init> {
-        namespace::unshare_pids()?;
+    /// Returns only in the child, the instance's process 1.
+    pub(super) fn fork(mut self, writers: Writers) -> Result<Init> {
         SigSet::all().thread_set_mask()?;
-        let Some(init) = process::fork().context("cannot start the instance")? else { return Ok(Init::Instance(self)) };
+        let Some(init) = process::fork().context("cannot start the instance")? else {
+            return Ok(Init::Instance { background: self, writers });
+        };
         let _ = self.report.write_all(format!("{init}\n").as_bytes());
         process::exit_now(0)
     }
@@ -91,7 +93,7 @@ pub fn join(record: &Record, recipe: Recipe, start: &StartDirectory) -> Result<I
     for (theirs, flag) in foreign {
         setns(theirs, flag).with_context(context)?;
     }
-    let init = supervisor::fork(true)?;
+    let init = supervisor::fork(true, Writers::default())?;
     namespace::drop_privileges(record.is_fakeroot)?;
     super::enter_start_directory(start)?;
     init.map_or(Ok(()), Init::fork_command)?;
