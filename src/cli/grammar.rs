@@ -1,7 +1,7 @@
 //! The verbs and their arguments, for both of gpurun's personas.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, Args, Command, ValueHint, value_parser};
 
@@ -103,6 +103,13 @@ fn verbs(switches: Switches) -> impl Iterator<Item = Command> {
     ]
     .into_iter()
     .chain(missing)
+}
+
+/// The verb that a word which names no file may be a slip for.
+pub fn similar_verb(word: &OsStr) -> Option<String> {
+    let word = word.to_str().filter(|word| !word.contains(['/', '.', ':']) && !Path::new(word).exists())?;
+    let mut names = verbs(Switches::Plain).filter(|verb| !verb.is_hide_set()).map(|verb| verb.get_name().to_owned());
+    names.find(|name| strsim::damerau_levenshtein(name, word) == 1)
 }
 
 fn verb<Arguments: Args>(name: &'static str, about: &'static str) -> Command {

@@ -156,6 +156,12 @@ impl Launch<'_> {
     fn request(&self, verb: &str) -> Result<Request> {
         let (image, mut arguments) = self.words()?;
         let options = self.options()?;
+        if let Some(meant) = grammar::similar_verb(&image).filter(|_| verb.is_empty()) {
+            anyhow::bail!(
+                "{} is no image and no subcommand\nhint: did you mean the subcommand {meant}?",
+                image.display()
+            );
+        }
         // No program is called `--`, and other launchers take it as the end of their own words.
         if matches!(verb, "" | "exec") && arguments.first().is_some_and(|word| word == "--") {
             arguments.remove(0);

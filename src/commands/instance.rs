@@ -134,7 +134,7 @@ pub fn list(arguments: List) -> Result<u8> {
 pub fn stop(arguments: Stop) -> Result<u8> {
     let records = Records::open()?;
     let instances = matching(&records, arguments.name.as_deref().filter(|_| !arguments.all))?;
-    if instances.is_empty() && !arguments.all {
+    if instances.is_empty() {
         return Err(Exit::usage("no instance found\nhint: `gpurun instance list` shows those on this node"));
     }
     for record in &instances {

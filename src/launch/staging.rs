@@ -31,6 +31,11 @@ pub fn on_host(path: &Path) -> PathBuf {
     Path::new(HOST).join(path.strip_prefix("/").unwrap_or(path))
 }
 
+/// The reverse of [`on_host`].
+pub fn as_on_host(staged: &Path) -> Option<PathBuf> {
+    Some(Path::new("/").join(staged.strip_prefix(HOST).ok()?))
+}
+
 /// Runs on the host, because an absolute link would lead out of `/host`.
 pub fn resolve_sources(mounts: &mut [Mount]) {
     for mount in mounts {

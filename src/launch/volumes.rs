@@ -3,7 +3,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::namespace;
 use super::ranks::Role;
@@ -44,6 +45,7 @@ impl Volumes {
             writers: Writers::default(),
         };
         let root = placer.place(&layers.root, matches!(layers.writes, Writes::Root), layers.is_stacked())?;
+        require_executable(&root.directory)?;
         if let Some(export) = placer.exports.first_mut() {
             export.stubs = plan.stubs.clone();
         }
@@ -90,7 +92,9 @@ impl Volumes {
         if let Some(mut server) = server {
             for index in 0..count {
                 std::fs::create_dir(served(index))?;
-                server.mount(index, &served(index))?;
+                server
+                    .mount(index, &served(index))
+                    .map_err(|error| anyhow!("{error:#}\nhint: --unsquash runs an image without FUSE"))?;
             }
             server.release()?;
         }
@@ -175,6 +179,17 @@ fn served(index: usize) -> PathBuf {
 fn staged(directory: &Path) -> Result<PathBuf> {
     let resolved = std::fs::canonicalize(directory).with_context(|| format!("cannot reach {}", directory.display()))?;
     Ok(staging::on_host(&resolved))
+}
+
+/// The kernel locks `noexec` on a bind, so nothing in such a directory could run.
+fn require_executable(staged: &Path) -> Result<()> {
+    let Some(directory) = staging::as_on_host(staged) else { return Ok(()) };
+    ensure!(
+        !statvfs(&directory).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC)),
+        "{0} is on a file system that is mounted noexec\nhint: move it, or run the SIF that `gpurun build image.sif {0}` makes",
+        directory.display()
+    );
+    Ok(())
 }
 
 fn own_staging(is_shared: bool) -> Result<()> {

@@ -33,11 +33,13 @@ pub fn of_user(binds: &[Bind], data: &mut Vec<(Volume, Access)>) -> Result<Vec<M
         let context = || format!("cannot bind {}", bind.source.display());
         let path = existing_source(&bind.source).with_context(context)?;
         let target = tidy(&bind.absolute_target()?);
-        ensure!(
-            target != Path::new("/"),
-            "{} on /, which would hide the image\nhint: give it a target such as /host",
-            context()
-        );
+        if target == Path::new("/") {
+            let source = bind.source.display();
+            message::warning(format_args!(
+                "the bind of {source} on / is skipped: it would hide the image\nhint: give it a target such as /host"
+            ));
+            continue;
+        }
         let source = match bind.is_image() {
             true => image_source(bind, &path, data).with_context(context)?,
             false => Source::Host { path, access: access_of(bind) },

@@ -24,7 +24,7 @@ pub struct Home {
 impl Home {
     pub fn new(files: &FileRequest, account: &Account) -> Result<Home> {
         if let Some(chosen) = &files.home {
-            let source = binds::existing_source(&chosen.source).context("bad --home")?;
+            let source = std::path::absolute(&chosen.source).context("bad --home")?;
             return Ok(Home { source: Some(source), target: tidy(&chosen.absolute_target()?) });
         }
         let target = match &account.home {

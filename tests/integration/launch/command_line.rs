@@ -67,7 +67,8 @@ fn a_wrong_request_gets_its_cause_and_singularitys_status() {
         ("gpurun --hostname 'a b'", 255, "not a host name"),
         ("gpurun --dns nowhere", 255, "not an IP address"),
         ("gpurun -c -W nowhere", 255, "bad --workdir"),
-        ("gpurun -H nowhere", 255, "bad --home"),
+        ("gpurun -H .:relative", 255, "not an absolute path"),
+        ("gpurun exce", 255, "the subcommand exec"),
         ("mkdir -p o; gpurun --writable-tmpfs -o o", 255, "only one layer"),
         ("gpurun --nv check", 2, "--help"),
     ] {

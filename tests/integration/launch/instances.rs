@@ -2,7 +2,7 @@ use crate::support::*;
 
 fn with_instances(script: &str) -> Outcome {
     let scratch = Scratch::new();
-    let outcome = scratch.bash(format!("trap 'gpurun -q instance stop -aF' EXIT\n{script}")).run();
+    let outcome = scratch.bash(format!("trap 'gpurun -q instance stop -aF 2>/dev/null || true' EXIT\n{script}")).run();
     wait_until("the instances to end", || scratch.gpurun_processes().is_empty());
     outcome
 }

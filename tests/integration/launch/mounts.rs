@@ -9,13 +9,33 @@ fn a_bad_bind_gets_its_cause_and_remedy() {
         ("nowhere:/x", "nowhere does not exist"),
         ("d:relative", "not an absolute path"),
         ("d:/x:bogus", "bogus is not ro"),
-        ("d:/", "would hide the image"),
         ("d:/etc/marker", "the source is a directory, but the target is a file"),
         ("d/file:/opt", "the source is a file, but the target is a directory"),
     ] {
         let outcome = scratch.gpurun(["-B", bind]).arg(fixture("plain.sif")).args(["echo", "ran"]).run();
         outcome.exits(255).stdout_is("").stderr_has(cause).stderr_has("hint: ");
     }
+}
+
+#[test]
+fn a_bind_on_the_root_or_a_missing_home_only_warns_as_in_apptainer() {
+    require!(Fixtures);
+    let script = "singularity exec -B / -H /no/home $IMG/plain.sif sh -c 'cat /etc/marker; touch ~/new; echo ~/*'";
+    let outcome = Scratch::new().bash(script).run();
+    outcome
+        .prints("fixture\n/no/home/new\n")
+        .stderr_has("would hide the image")
+        .stderr_has("/no/home is not on this node");
+}
+
+#[test]
+fn a_directory_image_on_a_noexec_mount_gets_its_cause_and_a_remedy_that_works() {
+    require!(Fixtures, Root);
+    let scratch = Scratch::new();
+    scratch.busybox_root("root");
+    let script = "gpurun root true || echo $?; gpurun -q build root.sif root; gpurun root.sif cat /etc/marker";
+    let outcome = scratch.bash(script).prelude("mount --bind $W $W; mount -o remount,bind,noexec $W").run();
+    outcome.prints("255\nfixture\n").stderr_has("mounted noexec");
 }
 
 #[test]
