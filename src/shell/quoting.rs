@@ -4,8 +4,17 @@ use super::Bytes;
 
 /// One word that any POSIX shell reads back as exactly `text`.
 pub fn quote(text: &[u8]) -> Bytes {
-    let pieces: Vec<&[u8]> = text.split(|&byte| byte == b'\'').collect();
-    [b"'", &pieces.join(&b"'\\''"[..])[..], b"'"].concat()
+    let mut word = vec![b'\''];
+    for &byte in text {
+        match byte {
+            b'\'' => word.extend(b"'\\''"),
+            // Kept apart from a line feed, or the pair would be read as a Windows line ending.
+            b'\r' => word.extend(b"\r''"),
+            _ => word.push(byte),
+        }
+    }
+    word.push(b'\'');
+    word
 }
 
 /// Puts a backslash before each byte that `is_special` picks.
