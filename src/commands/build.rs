@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 
 use crate::format::squashfs::write::Compression;
 use crate::image::architecture;
-use crate::message;
 use crate::request::settings::Settings;
 use crate::request::{FetchRequest, variables};
 use crate::store::{self, Conversion, Output};
+use crate::{definition, message};
 
 /// Build a SIF or a sandbox directory
 ///
@@ -39,6 +39,8 @@ pub struct Arguments {
     image: ImageFlags,
     #[command(flatten)]
     fetch: FetchRequest,
+    #[command(flatten)]
+    definition: definition::Arguments,
 }
 
 /// The flags that `pull` has too.
@@ -89,7 +91,11 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
         output.conversion.apply_mksquashfs_options(words)?;
     }
     let fetch = arguments.image.with_variant(arguments.fetch);
-    store::build(&arguments.source, &output, &fetch, settings)?;
+    if definition::is_definition(arguments.source.as_ref()) {
+        definition::build(arguments.source.as_ref(), &arguments.definition, &output, &fetch, settings)?;
+    } else {
+        store::build(&arguments.source, &output, &fetch, settings)?;
+    }
     message::note(format_args!("wrote {}", output.path.display()));
     Ok(0)
 }

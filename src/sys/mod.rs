@@ -4,4 +4,5 @@ pub mod driver;
 pub mod memory;
 pub mod mount;
 pub mod process;
+pub mod root;
 pub mod socket;

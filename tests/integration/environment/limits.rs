@@ -102,7 +102,7 @@ proptest! {
     fn any_run_of_tokens_ends_and_leaves_the_shell_usable(
         tokens in prop::collection::vec((prop::sample::select(TOKENS.split(' ').collect::<Vec<_>>()), any::<bool>()), 1..12)
     ) {
-        let script: String = tokens.iter().flat_map(|(token, is_spaced)| [token, if *is_spaced { " " } else { "" }]).collect();
+        let script: String = tokens.iter().flat_map(|&(token, is_spaced)| [token, if is_spaced { " " } else { "" }]).collect();
         let mut shell = shell();
         shell.source(Path::new("quiet"), b"exec >/dev/null 2>&1; x=text; a=(1 2)").unwrap();
         let _ = shell.source(Path::new("random"), script.as_bytes());

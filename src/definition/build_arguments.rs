@@ -1,0 +1,51 @@
+//! `{{ NAME }}`, and where its values come from.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use super::Arguments;
+
+pub type Values = BTreeMap<String, String>;
+
+fn is_name(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+pub fn split(text: &str) -> Result<(String, String)> {
+    let pair = text.split_once('=').filter(|(name, _)| is_name(name.trim()));
+    let (name, value) = pair.with_context(|| format!("`{}` is not NAME=VALUE", text.trim()))?;
+    Ok((name.trim().into(), value.trim().into()))
+}
+
+/// The values of `--build-arg-file`, and over them those of `--build-arg`.
+pub fn given(arguments: &Arguments) -> Result<Values> {
+    let mut values = Values::new();
+    if let Some(file) = &arguments.build_arg_file {
+        for (number, line) in
+            (1..).zip(super::read_text(file)?.lines()).filter(|(_, line)| !super::parse::is_blank(line))
+        {
+            values.extend([split(line).with_context(|| format!("{}: line {number}", file.display()))?]);
+        }
+    }
+    for text in &arguments.build_arg {
+        values.extend([split(text).context("bad --build-arg")?]);
+    }
+    Ok(values)
+}
+
+/// Replaces each `{{ NAME }}`. Other text in double braces, such as a Go template's, stays.
+pub fn substitute(mut text: &str, mut value_of: impl FnMut(&str) -> Result<String>) -> Result<String> {
+    let mut result = String::new();
+    while let Some((before, after)) = text.split_once("{{") {
+        let extra_braces = after.len() - after.trim_start_matches('{').len();
+        let inside = after[extra_braces..].trim_start();
+        let length = inside.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || *byte == b'_').count();
+        result.extend([before, &after[..extra_braces]]);
+        match inside[length..].trim_start().strip_prefix("}}").filter(|_| length > 0) {
+            Some(rest) => (result, text) = (result + &value_of(&inside[..length])?, rest),
+            None => (result, text) = (result + "{{", &after[extra_braces..]),
+        }
+    }
+    Ok(result + text)
+}
