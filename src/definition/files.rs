@@ -22,8 +22,9 @@ pub fn copy(line: &FileCopy, origin: Option<&Sandbox>, image: &Sandbox, workspac
         sources = matches(&sources[0], &locate);
         sources.retain(|path| is_there(path));
     }
-    let place = if origin.is_some() { "that stage" } else { "the host, where paths start at the current directory" };
-    ensure!(!sources.is_empty(), "{} is not in {place}", line.source);
+    let place =
+        if origin.is_some() { "in that stage" } else { "on the host\nhint: paths start at the current directory" };
+    ensure!(!sources.is_empty(), "{} is not {place}", line.source);
     let workspace = workspace.metadata()?;
     let mut copier = Copier {
         image,

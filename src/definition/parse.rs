@@ -47,6 +47,7 @@ const KEYWORDS: [&str; 15] = [
     "fingerprints",
 ];
 const MAX_STAGES: usize = 256;
+const MAX_SECTIONS: usize = 2000;
 const MAX_LINES: usize = 200_000;
 
 #[derive(Debug, Default)]
@@ -161,8 +162,13 @@ fn section_name(line: &str) -> Result<Option<&'static str>> {
 pub fn parse(text: &str, given: &Values) -> Result<Definition> {
     ensure!(text.lines().count() <= MAX_LINES, "it has more than {MAX_LINES} lines");
     let lines: Vec<(usize, &str)> = (1..).zip(text.lines()).collect();
-    let mut reader =
-        Reader { definition: Definition::default(), given, defaults: Values::new(), continued: String::new() };
+    let mut reader = Reader {
+        definition: Definition::default(),
+        given,
+        defaults: Values::new(),
+        continued: String::new(),
+        inserted: 0,
+    };
     let mut has_bootstrap = false;
     let chunks = lines.chunk_by(|(_, before), (_, line)| {
         has_bootstrap |= starts_stage(before.trim_start());
@@ -187,6 +193,8 @@ struct Reader<'a> {
     defaults: Values,
     /// The start of a header line that ended in a backslash.
     continued: String,
+    /// The bytes that build arguments have added.
+    inserted: usize,
 }
 
 impl Reader<'_> {
@@ -213,12 +221,11 @@ impl Reader<'_> {
     }
 
     fn fill_in(&mut self, line: &str) -> Result<String> {
-        let mut size = self.definition.text.len() + self.defaults.values().map(String::len).sum::<usize>();
         build_arguments::substitute(line, |name| match self.given.get(name).or(self.defaults.get(name)) {
             Some(value) => {
-                size += value.len();
+                self.inserted += value.len();
                 ensure!(
-                    size as u64 <= super::MAX_SIZE,
+                    self.inserted as u64 <= super::MAX_SIZE,
                     "build arguments make it longer than {} MiB",
                     super::MAX_SIZE >> 20
                 );
@@ -239,6 +246,7 @@ impl Reader<'_> {
             let words = without_comment(&line).split_whitespace().skip(1).map(String::from).collect();
             let section = Section { name, line: number, words, body: String::new() };
             self.origin(&section)?;
+            ensure!(stage.sections.len() < MAX_SECTIONS, "a stage has more than {MAX_SECTIONS} sections");
             stage.sections.push(section);
         } else if let Some(section) = stage.sections.last_mut() {
             section.body.extend([&line, "\n"]);

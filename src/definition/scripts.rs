@@ -1,11 +1,13 @@
 //! Runs the sections that are scripts: `%pre` and `%setup` on the host, `%post` and `%test` in the image.
 
-use std::ffi::OsString;
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 
@@ -111,7 +113,7 @@ pub fn test(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<(
     }
     let options: &[&str] = if arguments.writable_tmpfs { &["--writable-tmpfs"] } else { &[] };
     let outcome = run("test", Launch::new(sandbox, arguments)?.command("test", options), false);
-    outcome.map_err(|error| anyhow::anyhow!("{error}\nhint: --notest builds the image anyway"))
+    outcome.map_err(|error| anyhow!("{error}\nhint: --notest builds the image anyway"))
 }
 
 /// gpurun itself, started on a stage.
@@ -165,11 +167,8 @@ impl<'a> Launch<'a> {
         let output =
             self.command("exec", &["--cleanenv"]).args(["/bin/sh", "-c", list]).stdin(Stdio::null()).output()?;
         ensure!(output.status.signal().is_none(), "the build was interrupted");
-        let targets = output
-            .stdout
-            .split(|&byte| byte == 0)
-            .map(|target| Path::new(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(target)));
-        let paths: std::collections::BTreeSet<&Path> = targets.flat_map(Path::ancestors).collect();
+        let targets = output.stdout.split(|&byte| byte == 0).map(|target| Path::new(OsStr::from_bytes(target)));
+        let paths: BTreeSet<&Path> = targets.flat_map(Path::ancestors).collect();
         Ok(paths.into_iter().rev().filter(|path| !self.sandbox.exists(path)).map(PathBuf::from).collect())
     }
 }

@@ -63,10 +63,13 @@ impl Shell {
 
     /// Assignments among the arguments are not split, and reach the builtin as one word each.
     fn expand_declaration(&mut self, words: &[Word]) -> Outcome<Vec<Bytes>> {
-        let mut command = Vec::new();
+        let (mut command, mut total) = (Vec::new(), 0);
         for word in words {
+            self.check_size(total, command.len())?;
             let Some(assignment) = Assignment::from_word(word) else {
-                command.extend(self.expand_words(std::slice::from_ref(word))?);
+                let expanded = self.expand_words(std::slice::from_ref(word))?;
+                total += size(&expanded);
+                command.extend(expanded);
                 continue;
             };
             let mut text = Bytes::from(assignment.name);
@@ -76,8 +79,8 @@ impl Shell {
             text.extend_from_slice(if assignment.is_append { b"+=" } else { b"=" });
             text.extend(matches!(assignment.value[..], [Part::Elements(_)]).then_some(ARRAY_MARK));
             text.extend(self.expand_value(&assignment.value)?);
+            total += text.len();
             command.push(text);
-            self.check_size(size(&command), 0)?;
         }
         Ok(command)
     }

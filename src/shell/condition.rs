@@ -51,12 +51,13 @@ impl Shell {
     }
 
     fn search(&mut self, expression: &[u8], text: &[u8]) -> Outcome<bool> {
+        self.check_pattern_size(expression).and(self.check_pattern_size(text))?;
         // Each byte goes through as one character, so that any text comes back as it was.
         let widened = |bytes: &[u8]| bytes.iter().copied().map(char::from).collect::<String>();
         let regex = RegexBuilder::new(&widened(&from_posix(expression)))
             .case_insensitive(self.is_on("nocasematch"))
             .dot_matches_new_line(true)
-            .size_limit(1 << 20)
+            .size_limit(1 << 16)
             .build()
             .map_err(|_| self.abandon(format_args!("{:.80} is not a regular expression", shown(expression))))?;
         let text = widened(text);

@@ -15,7 +15,7 @@ impl Shell {
             loop {
                 status = match parser.next_line() {
                     Ok(None) => return Ok(status),
-                    Ok(Some(list)) => match shell.run_list(&list) {
+                    Ok(Some(list)) => match shell.holding(parser.size(), |shell| shell.run_list(&list)) {
                         Err(Flow::Abandon) => shell.conclude(1)?,
                         outcome => outcome?,
                     },
@@ -158,7 +158,7 @@ impl Shell {
             }
             Kind::Case { subject, arms } => self.run_case(subject, arms),
             Kind::Function(function) => {
-                self.charge(function.text.len())?;
+                self.charge(function.size)?;
                 let is_exported = self.functions.get(&function.name).is_some_and(|known| known.is_exported);
                 let defined = Defined { function: function.clone(), file: self.file.clone(), is_exported };
                 self.functions.insert(function.name.clone(), defined);

@@ -6,6 +6,12 @@ use super::{Outcome, Shell};
 
 /// Commands and words inside one another, in a script's text.
 pub const SYNTAX_NESTING: usize = 100;
+/// The words and expansions in one command, with all that it holds.
+pub const SYNTAX_ITEMS: usize = 200_000;
+/// What one of those is taken to cost once parsed.
+pub const SYNTAX_ITEM_BYTES: usize = 256;
+/// A pattern, a regular expression, or the text that one searches.
+pub const PATTERN_BYTES: usize = 1 << 20;
 /// Commands, calls and expansions inside one another, as a script runs.
 const RUN_NESTING: usize = 400;
 /// One script, one value, or all the words of one command.
@@ -68,7 +74,7 @@ impl Shell {
             return Ok(());
         }
         self.budget.unaudited = 0;
-        let functions = self.functions.iter().map(|(name, defined)| name.len() + defined.function.text.len());
+        let functions = self.functions.iter().map(|(name, defined)| name.len() + defined.function.size);
         let aliases = self.aliases.iter().map(|(name, text)| name.len() + text.len());
         let others = functions.chain(aliases).chain(self.directory_stack.iter().map(Vec::len));
         if self.variables.size() + others.map(|size| size + ITEM_BYTES).sum::<usize>() > STORED_BYTES {

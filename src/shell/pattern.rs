@@ -2,11 +2,13 @@
 
 use std::cell::Cell;
 
-use super::limits::SYNTAX_NESTING;
+use super::limits::{PATTERN_BYTES, SYNTAX_NESTING};
 use super::{Bytes, Outcome, Shell};
 
 /// How many positions one pattern may visit in its life.
 const STEPS: usize = 50_000_000;
+/// How far ahead a closing bracket is looked for.
+const REACH: usize = 1024;
 
 enum Token {
     Byte(u8),
@@ -24,11 +26,6 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// A backslash in `text` makes the next byte literal.
-    pub fn new(text: &[u8], ignores_case: bool) -> Pattern {
-        Pattern { tokens: sequence(&mut &*text, 0), ignores_case, steps: Cell::new(0) }
-    }
-
     /// The pattern that matches the same texts written backwards.
     pub fn reversed(mut self) -> Pattern {
         reverse(&mut self.tokens);
@@ -99,6 +96,21 @@ impl Pattern {
 }
 
 impl Shell {
+    /// A backslash in `text` makes the next byte literal.
+    pub(super) fn pattern(&self, text: &[u8], ignores_case: bool) -> Outcome<Pattern> {
+        self.check_pattern_size(text)?;
+        Ok(Pattern { tokens: sequence(&mut &*text, 0), ignores_case, steps: Cell::new(0) })
+    }
+
+    pub(super) fn check_pattern_size(&self, text: &[u8]) -> Outcome<()> {
+        if text.len() > PATTERN_BYTES {
+            return Err(
+                self.give_up(format_args!("a pattern or its subject is longer than {} MiB", PATTERN_BYTES >> 20))
+            );
+        }
+        Ok(())
+    }
+
     /// The lengths of the beginnings of `text` that match, shortest first.
     pub(super) fn matching_lengths(&self, pattern: &Pattern, text: &[u8]) -> Outcome<Vec<usize>> {
         pattern.ends(&pattern.tokens, text, vec![0]).ok_or_else(|| self.give_up("a pattern takes too long to match"))
@@ -118,16 +130,20 @@ fn reverse(tokens: &mut [Token]) {
     }
 }
 
+fn closes(text: &[u8], bracket: u8) -> bool {
+    text[..text.len().min(REACH)].contains(&bracket)
+}
+
 /// Inside a group, this stops before `|` or `)`.
 fn sequence(text: &mut &[u8], depth: usize) -> Vec<Token> {
     let mut tokens = Vec::new();
-    let mut has_bracket_end = true;
+
     while !(depth > 0 && matches!(text, [b'|' | b')', ..]))
         && let Some(&byte) = text.split_off_first()
     {
         tokens.push(match byte {
             b'?' | b'*' | b'+' | b'@' | b'!'
-                if text.starts_with(b"(") && depth < SYNTAX_NESTING && text.contains(&b')') =>
+                if text.starts_with(b"(") && depth < SYNTAX_NESTING && closes(text, b')') =>
             {
                 let mut choices = Vec::new();
                 while matches!(text.split_off_first(), Some(b'(' | b'|')) {
@@ -137,10 +153,7 @@ fn sequence(text: &mut &[u8], depth: usize) -> Vec<Token> {
             }
             b'?' => Token::AnyByte,
             b'*' => Token::AnyText,
-            b'[' if has_bracket_end => set(text).unwrap_or_else(|| {
-                has_bracket_end = false;
-                Token::Byte(byte)
-            }),
+            b'[' if closes(text, b']') => set(text).unwrap_or(Token::Byte(byte)),
             b'\\' => Token::Byte(text.split_off_first().copied().unwrap_or(byte)),
             _ => Token::Byte(byte),
         });
@@ -151,7 +164,8 @@ fn sequence(text: &mut &[u8], depth: usize) -> Vec<Token> {
 /// What follows a `[`, if a `]` closes it.
 fn set(text: &mut &[u8]) -> Option<Token> {
     let is_negated = matches!(text, [b'!' | b'^', ..]);
-    let mut rest = &text[usize::from(is_negated)..];
+    let reach = text.len().min(REACH);
+    let mut rest = &text[usize::from(is_negated)..reach];
     let mut members = Box::new([false; 256]);
     let member = |rest: &mut &[u8]| match *rest.split_off_first()? {
         b'\\' => rest.split_off_first().copied(),
@@ -173,7 +187,7 @@ fn set(text: &mut &[u8]) -> Option<Token> {
         }
         if let Some(after) = rest.strip_prefix(b"]") {
             members.iter_mut().for_each(|is_member| *is_member ^= is_negated);
-            *text = after;
+            *text = &text[reach - after.len()..];
             return Some(Token::Set(members));
         }
     }

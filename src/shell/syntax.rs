@@ -110,6 +110,8 @@ pub struct Function {
     pub body: Command,
     /// The body as it was written, for `declare -f` and `export -f`.
     pub text: Bytes,
+    /// Roughly the bytes that it takes.
+    pub size: usize,
 }
 
 pub struct Arm {

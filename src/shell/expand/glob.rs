@@ -8,7 +8,7 @@ use crate::shell::{Bytes, Outcome, Shell, as_path, shown};
 
 impl Shell {
     pub(super) fn file_names(&self, field: Field) -> Outcome<Vec<Bytes>> {
-        if !field.has_wildcard || self.is_on("noglob") {
+        if !field.has_wildcard || field.text.len() > libc::PATH_MAX as usize || self.is_on("noglob") {
             return Ok(vec![field.text]);
         }
         match self.glob(&field.pattern)? {
@@ -23,8 +23,10 @@ impl Shell {
 
     /// The paths that match, in order, or `None` if the pattern has no wildcard.
     pub(in crate::shell) fn glob(&self, pattern: &[u8]) -> Outcome<Option<Vec<Bytes>>> {
+        self.check_pattern_size(pattern)?;
         let ignores_case = self.is_on("nocaseglob");
-        let steps: Vec<_> = pattern.split(|&byte| byte == b'/').map(|step| Pattern::new(step, ignores_case)).collect();
+        let steps = pattern.split(|&byte| byte == b'/').map(|step| self.pattern(step, ignores_case));
+        let steps: Vec<Pattern> = steps.collect::<Outcome<_>>()?;
         if steps.iter().all(|step| step.literal().is_some()) {
             return Ok(None);
         }

@@ -116,7 +116,8 @@ impl Shell {
     }
 
     pub(super) fn expand_pattern(&mut self, word: &[Part], ignores_case: bool) -> Outcome<Pattern> {
-        Ok(Pattern::new(&self.expand_escaped(word)?, ignores_case))
+        let text = self.expand_escaped(word)?;
+        self.pattern(&text, ignores_case)
     }
 
     pub(super) fn expand_number(&mut self, word: &[Part]) -> Outcome<i64> {

@@ -103,8 +103,11 @@ impl Shell {
     }
 
     fn add_items(&self, pieces: &mut Pieces, found: Found, quoting: Quoting) -> Outcome<()> {
-        if found.shape == Shape::Single || (found.shape == Shape::Joined && quoting == Quoting::Quoted) {
-            let separator: Bytes = self.separators().into_iter().take(1).collect();
+        let separator: Bytes =
+            if found.items.len() > 1 { self.separators().into_iter().take(1).collect() } else { Bytes::new() };
+        if found.shape == Shape::Single
+            || (found.shape == Shape::Joined && (quoting == Quoting::Quoted || !separator.is_empty()))
+        {
             return self.add(pieces, found.items.join(&separator[..]), quoting);
         }
         for (index, item) in found.items.into_iter().enumerate() {
@@ -172,7 +175,7 @@ impl Shell {
             }
             Operation::Case { is_upper, is_all, pattern } => {
                 let pattern =
-                    if pattern.is_empty() { Pattern::new(b"?", false) } else { self.expand_pattern(pattern, false)? };
+                    if pattern.is_empty() { self.pattern(b"?", false)? } else { self.expand_pattern(pattern, false)? };
                 for byte in
                     found.items.iter_mut().flat_map(|item| item.iter_mut().take(if *is_all { usize::MAX } else { 1 }))
                 {

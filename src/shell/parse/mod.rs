@@ -8,7 +8,7 @@ mod word;
 
 use std::rc::Rc;
 
-use super::limits::SYNTAX_NESTING;
+use super::limits::{SYNTAX_ITEM_BYTES, SYNTAX_ITEMS, SYNTAX_NESTING};
 use super::syntax::{self, Action, Assignment, Chain, Command, Descriptor, Function, Kind, List, Part, Pipeline};
 use super::syntax::{Redirect, Word};
 use super::{Bytes, shown};
@@ -26,6 +26,8 @@ pub struct Parser<'a> {
     text: &'a [u8],
     position: usize,
     depth: usize,
+    /// How many words and expansions the current line has.
+    items: usize,
     /// A position and its line, so that lines are counted once.
     counted: (usize, usize),
     documents: Vec<PendingDocument>,
@@ -39,11 +41,12 @@ fn ends_word(byte: u8) -> bool {
 
 impl<'a> Parser<'a> {
     pub fn new(text: &'a [u8], first_line: usize) -> Parser<'a> {
-        Parser { text, position: 0, depth: 0, counted: (0, first_line), documents: Vec::new() }
+        Parser { text, position: 0, depth: 0, items: 0, counted: (0, first_line), documents: Vec::new() }
     }
 
     /// The commands up to the next line break that ends one, or `None` at the end of the text.
     pub fn next_line(&mut self) -> Parsed<Option<List>> {
+        self.items = 0;
         self.skip_lines()?;
         let mut list = List::new();
         while !matches!(self.peek(), None | Some(b'\n')) {
@@ -57,6 +60,11 @@ impl<'a> Parser<'a> {
         self.eat("\n");
         self.read_documents()?;
         Ok((!list.is_empty()).then_some(list))
+    }
+
+    /// Roughly the bytes that the last line takes.
+    pub fn size(&self) -> usize {
+        self.items * SYNTAX_ITEM_BYTES
     }
 
     /// Parses text in which only `$`, backquotes and backslashes are special.
@@ -158,10 +166,19 @@ impl<'a> Parser<'a> {
         self.error(format!("expected `{wanted}` before {}", self.next_token()))
     }
 
+    fn count_item(&mut self) -> Parsed<()> {
+        self.items += 1;
+        if self.items > SYNTAX_ITEMS {
+            return Err(self.error(format!("a command has more than {SYNTAX_ITEMS} words")));
+        }
+        Ok(())
+    }
+
     fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Parsed<T>) -> Parsed<T> {
         if self.depth >= SYNTAX_NESTING {
             return Err(self.error(format!("nested more than {SYNTAX_NESTING} levels deep")));
         }
+        self.count_item()?;
         self.depth += 1;
         let parsed = parse(self);
         self.depth -= 1;
@@ -270,9 +287,10 @@ impl<'a> Parser<'a> {
             self.expect(")")?;
         }
         self.skip_lines()?;
-        let start = self.position;
+        let (start, size_before) = (self.position, self.size());
         let body = self.nested(Self::command)?;
         let text = self.text[start..self.position].to_vec();
-        Ok(Kind::Function(Rc::new(Function { name, body, text })))
+        let size = text.len() + self.size() - size_before;
+        Ok(Kind::Function(Rc::new(Function { name, body, text, size })))
     }
 }

@@ -81,7 +81,10 @@ impl Parser<'_> {
             let body = if document.is_quoted {
                 vec![Part::Quoted(text)]
             } else {
-                Parser { depth: self.depth, ..Parser::new(&text, first_line) }.parts(Context::Document)?
+                let mut inner = Parser { depth: self.depth, items: self.items, ..Parser::new(&text, first_line) };
+                let body = inner.parts(Context::Document)?;
+                self.items = inner.items;
+                body
             };
             document.body.get_or_init(|| body);
         }

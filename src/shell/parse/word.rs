@@ -99,6 +99,9 @@ impl Parser<'_> {
             if !opens_pattern && context.is_ended_by(byte, open_brackets) {
                 break;
             }
+            if b"\\'`$".contains(&byte) {
+                self.count_item()?;
+            }
             self.position += 1;
             match byte {
                 b'\\' if self.eat("\n") => {}
@@ -226,7 +229,7 @@ impl Parser<'_> {
     pub(super) fn is_at_arithmetic(&self) -> bool {
         let Some(inside) = self.rest().strip_prefix(b"((") else { return false };
         let mut depth = 1;
-        let close = inside.iter().position(|byte| {
+        let close = inside.iter().take(1 << 14).position(|byte| {
             depth += i32::from(*byte == b'(') - i32::from(*byte == b')');
             depth == 0
         });

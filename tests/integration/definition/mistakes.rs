@@ -33,7 +33,7 @@ fn a_wrong_definition_gets_its_line_and_cause_before_anything_runs() {
         (format!("{start}%arguments\nV"), "line 5: `V` is not NAME=VALUE"),
         (format!("{start}%arguments\nV=xxxx\n{}", "V={{V}}{{V}}\n".repeat(99)), "longer than 16 MiB"),
         ("Bootstrap: scratch\nStage: a\nBootstrap: scratch\nStage: a".into(), "line 4: an earlier stage is called a"),
-        ("Bootstrap: scratch\n%files\nmissing /".into(), "line 3: missing is not in the host"),
+        ("Bootstrap: scratch\n%files\nmissing /".into(), "line 3: missing is not on the host"),
         ("Bootstrap: scratch\n%post\ntrue".into(), "line 2: %post needs /bin/sh"),
         ("\nBootstrap: localimage\nFrom: missing.sif".into(), "x.def: line 2: "),
     ];

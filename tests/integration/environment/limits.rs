@@ -22,6 +22,7 @@ fn a_script_past_a_limit_ends_the_launch_with_its_place_and_cause() {
         ("printf -v x %9000000s; while :; do a[i++]=$x; done", "more than 64 MiB"),
         ("echo {1..999999999999}", "more than 200000 words"),
         ("printf %99999999999s", "longer than 16 MiB"),
+        ("printf -v x %2000000s; [[ a == $x ]]", "a pattern or its subject is longer"),
         ("x=$(cat /dev/zero)", "longer than 16 MiB"),
     ];
     for (script, cause) in cases {
@@ -40,6 +41,7 @@ fn deep_syntax_and_endless_forking_cost_the_script_and_not_the_job() {
     for opening in ["( ", "$(", "${x:-", "if ", "\"$(", "[[ ! ", "a=("] {
         with_script(&scratch, opening.repeat(50_000), "echo ran").prints("ran\n").stderr_has("syntax error");
     }
+    with_script(&scratch, ":;".repeat(200_000), "echo ran").prints("ran\n").stderr_has("more than 200000 words");
     let pipeline = vec!["f"; 70].join("|");
     with_script(&scratch, format!("f() {{ {pipeline}; }}; f"), "echo ran")
         .prints("ran\n")
