@@ -5,7 +5,7 @@
 
 mod archive;
 pub mod cache;
-mod child;
+pub mod child;
 mod convert;
 pub mod credentials;
 mod digest;
