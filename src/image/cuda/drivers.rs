@@ -8,7 +8,7 @@ use super::variables::Variables;
 use super::{DriverCopy, DriverKind, Support, labels, libraries};
 use crate::format::elf::Elf;
 
-const SONAME: &str = "libcuda.so.1";
+pub const SONAME: &str = "libcuda.so.1";
 const NOTE_SECTION: &str = ".note.cuda.fwd_compatibility";
 /// The parts of the driver that libcuda opens by a short soname. It names the others by their full version.
 const COMPANIONS: &[&str] = &["libnvidia-ptxjitcompiler.so.1", "libnvidia-nvvm.so.4", "libcudadebugger.so.1"];

@@ -1,8 +1,10 @@
 //! Lists the kernel code in one file.
 
+use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use memchr::memmem;
 
@@ -37,6 +39,20 @@ pub struct Scan<'a> {
     pub gpus: &'a [Version],
     /// Stop once each of them has machine code.
     pub stops_early: bool,
+}
+
+/// What was read so far, since many programs load the same large library.
+#[derive(Default)]
+pub struct Readings(Mutex<HashMap<Question, Arc<OnceLock<Kernels>>>>);
+
+type Question = (PathBuf, Holder, Vec<Version>);
+
+impl Readings {
+    pub fn get(&self, scan: Scan, file: &Path, contents: Contents, sections: &[Section]) -> Kernels {
+        let question = (file.to_owned(), scan.holder, scan.gpus.to_vec());
+        let answer = self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(question).or_default().clone();
+        answer.get_or_init(|| scan.read(file, contents, sections)).clone()
+    }
 }
 
 struct Reader<'a> {
@@ -90,7 +106,8 @@ impl Reader<'_> {
         if sections.is_empty() {
             return self.read_range(0..self.contents.size, false);
         }
-        if !self.unserved.is_empty() {
+        // TensorFlow has most of its kernels among its constants too.
+        if !self.unserved.is_empty() || self.scan.depth == Depth::Full && !self.scan.stops_early {
             let is_other = |section: &&Section| section.is_data && !has_section(std::slice::from_ref(section));
             let mut others: Vec<_> = sections.iter().filter(is_other).collect();
             others.sort_by_key(|section| std::cmp::Reverse(section.size));

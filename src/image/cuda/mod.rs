@@ -136,7 +136,7 @@ pub struct Kernels {
     pub damage: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Holder {
     #[default]
     Program,

@@ -5,18 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::files::name_of;
-use super::frameworks::Installation;
 use super::programs::{Binary, Closure};
 use super::survey::is_from_distribution;
-use super::{Facts, Inspector, Remark, User, UserKind};
+use super::{Facts, Inspector, Remark, User, UserKind, libraries};
 
 const RUNSCRIPT: &str = "/.singularity.d/runscript";
 /// A path with one of these words in it is nobody's main program.
 const SIDE_WORDS: &[&str] =
     &["sample", "samples", "example", "examples", "demo", "demos", "test", "tests", "extras", "optional", "plugins"];
-/// The packages that frameworks consist of, or that come with them and have no kernels.
-const FRAMEWORK_PACKAGES: &[&str] =
-    &["torch", "triton", "nvidia", "cuda", "jaxlib", "jax_plugins", "tensorflow", "cupy", "cupyx", "cupy_backends"];
 /// The most users that are followed to their libraries.
 const USER_LIMIT: usize = 256;
 const THREAD_LIMIT: usize = 8;
@@ -28,13 +24,24 @@ struct Sighting<'a> {
     needed: Vec<String>,
 }
 
-pub fn add(inspector: &Inspector, frameworks: &[Installation], facts: &mut Facts, is_eligible: impl Fn(&User) -> bool) {
-    let is_other =
-        |path: &&PathBuf| !frameworks.iter().any(|framework| is_part_of_framework(path, &framework.packages));
-    // Beside a framework they could give only notes, which are not worth opening the distribution's thousand files.
-    let is_worthwhile =
-        |path: &&PathBuf| facts.users.is_empty() || !is_from_distribution(path) || is_in_packages(inspector, path);
-    let paths: Vec<&PathBuf> = inspector.survey.binaries.iter().filter(is_other).filter(is_worthwhile).collect();
+/// Notes on the files that no main user loads. The distribution's thousand files are not worth opening for that.
+pub fn add_bystanders(inspector: &Inspector, facts: &mut Facts) {
+    let Inspector { files, survey, .. } = inspector;
+    let is_worthwhile = |path: &&PathBuf| !is_from_distribution(path) || is_in_packages(inspector, path);
+    let users = facts.users.iter().chain(&facts.bystanders);
+    let mut seen: HashSet<PathBuf> =
+        users.flat_map(|user| user.kernels.iter().map(|it| &it.file).chain([&user.file])).cloned().collect();
+    let paths = survey.named(libraries::is_vendor).filter_map(|path| Some(files.file(path)?.path));
+    let paths: Vec<PathBuf> = paths
+        .chain(survey.binaries.iter().filter(is_worthwhile).cloned())
+        .filter(|path| seen.insert(path.clone()))
+        .collect();
+    facts.bystanders.extend(in_parallel(&paths, |path| open(inspector, path)?.glimpse(path, inspector.gpus)));
+}
+
+/// For an image without a framework.
+pub fn add_users(inspector: &Inspector, facts: &mut Facts, is_eligible: impl Fn(&Path) -> bool) {
+    let paths: Vec<&PathBuf> = inspector.survey.binaries.iter().filter(|path| is_eligible(path)).collect();
     let sightings = in_parallel(&paths, |path| sight(inspector, path));
     let mut candidates = with_dependants(&sightings);
     candidates.sort_by_key(|path| (is_on_the_side(path), name_of(path).contains(".so")));
@@ -46,9 +53,8 @@ pub fn add(inspector: &Inspector, frameworks: &[Installation], facts: &mut Facts
     let users = in_parallel(&candidates, |path| Closure::of_binary(inspector, path, &open(inspector, path)?));
 
     let runscript = inspector.files.text(RUNSCRIPT).unwrap_or_default();
-    let ranks: Vec<_> =
-        users.iter().map(|user| rank(inspector, user, &runscript).filter(|_| is_eligible(user))).collect();
-    let best = ranks.iter().flatten().min().filter(|_| facts.users.is_empty()).copied();
+    let ranks: Vec<_> = users.iter().map(|user| rank(inspector, user, &runscript)).collect();
+    let best = ranks.iter().flatten().min().copied();
     facts.are_alternatives |= best.is_some();
     for (user, rank) in users.into_iter().zip(ranks) {
         if best.is_some() && rank == best { facts.users.push(user) } else { facts.bystanders.push(user) }
@@ -61,14 +67,14 @@ pub fn add(inspector: &Inspector, frameworks: &[Installation], facts: &mut Facts
 fn rank(inspector: &Inspector, user: &User, runscript: &str) -> Option<u8> {
     let is_toolkit = |folder: &Path| name_of(folder).starts_with("cuda") && inspector.survey.prefixes.contains(folder);
     let has_toolkit = inspector.nearest_toolkit(&user.file, None).is_some();
-    let has_evidence = !user.kernels.is_empty() || user.has_runtime || !user.missing.is_empty();
+    let has_evidence =
+        !user.kernels.is_empty() || user.has_runtime || user.toolkit.is_some() || !user.missing.is_empty();
     let mut words = runscript.split(|character: char| character.is_whitespace() || "\"';".contains(character));
     match user.kind {
         UserKind::Program if words.any(|word| name_of(Path::new(word)) == user.name) => Some(0),
         _ if user.file.ancestors().skip(1).any(is_toolkit) && has_toolkit => None,
         // Much software can use the driver if it is there, such as MPI and video players.
-        _ if !has_evidence && is_from_distribution(&user.file) => None,
-        _ if !has_evidence => (!has_toolkit || user.kind == UserKind::Program).then_some(4),
+        _ if !has_evidence => (!has_toolkit && !is_from_distribution(&user.file)).then_some(4),
         _ if is_on_the_side(&user.file) => Some(3),
         UserKind::Program => Some(1),
         _ => Some(2),
@@ -82,11 +88,6 @@ fn is_on_the_side(path: &Path) -> bool {
 
 fn is_in_packages(inspector: &Inspector, path: &Path) -> bool {
     path.ancestors().any(|folder| inspector.survey.packages.contains(folder))
-}
-
-fn is_part_of_framework(path: &Path, packages: &Path) -> bool {
-    let package = path.strip_prefix(packages).ok().and_then(|rest| rest.iter().next()?.to_str());
-    package.is_some_and(|package| FRAMEWORK_PACKAGES.contains(&package) || package.starts_with("jax_cuda"))
 }
 
 fn open<'a>(inspector: &'a Inspector, path: &Path) -> Option<Binary<'a>> {

@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::files::{Found, name_of, nearness};
 use super::kernels::{self, Scan};
@@ -68,6 +68,26 @@ impl<'a> Binary<'a> {
         self.linking.needed.iter().filter_map(|name| name.to_str())
     }
 
+    /// The file's first kernels alone, which is enough for a note.
+    pub fn glimpse(&self, path: &Path, gpus: &[Version]) -> Option<User> {
+        let holder = match self.is_program {
+            true => Holder::Program,
+            false if libraries::is_vendor(name_of(path)) => Holder::Vendor,
+            false => Holder::Library,
+        };
+        let scan = Scan { holder, depth: Depth::Glance, gpus, stops_early: true };
+        let kernels = kernels::has_section(&self.sections).then(|| scan.read(path, self.contents, &self.sections));
+        let kernels = Vec::from_iter(kernels.filter(|it| !it.containers.is_empty() || it.damage.is_some()));
+        let damage = Vec::from_iter(self.damage.clone().map(|text| Remark { file: path.to_owned(), text }));
+        (!kernels.is_empty() || !damage.is_empty()).then(|| User { kernels, damage, ..self.user(path) })
+    }
+
+    fn user(&self, path: &Path) -> User {
+        let kind = if self.is_program { UserKind::Program } else { UserKind::Library };
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        User { kind, name, file: path.to_owned(), ..User::default() }
+    }
+
     pub fn mentions_driver(&self, depth: Depth) -> bool {
         versions::mentions(self.contents, &self.sections, DRIVER_MARK, depth)
     }
@@ -92,6 +112,8 @@ pub struct Closure<'a> {
     /// The GPUs for which libraries are still worth reading.
     gpus: Vec<Version>,
     uses_driver: bool,
+    /// The first of NVIDIA's libraries that it loads.
+    vendor_library: Option<PathBuf>,
     static_runtime: Option<Toolkit>,
 }
 
@@ -105,17 +127,19 @@ impl<'a> Closure<'a> {
             seen: HashSet::new(),
             gpus,
             uses_driver: false,
+            vendor_library: None,
             static_runtime: None,
         }
     }
 
     /// The facts of a program or a library, if it uses CUDA.
     pub fn of_binary(inspector: &'a Inspector<'a>, path: &Path, binary: &Binary) -> Option<User> {
-        let kind = if binary.is_program { UserKind::Program } else { UserKind::Library };
-        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let mut closure = Closure::new(inspector, User { kind, name, file: path.to_owned(), ..User::default() });
+        let mut closure = Closure::new(inspector, binary.user(path));
         let is_worth_searching = binary.shows_cuda() || inspector.depth == Depth::Full;
         closure.uses_driver = is_worth_searching && binary.mentions_driver(inspector.depth);
+        if closure.uses_driver {
+            inspector.notice_driver(&Search::default().of_dependency(path, &binary.linking));
+        }
         closure.add(path, binary, &Search::default());
         closure.follow();
         closure.finish()
@@ -140,7 +164,7 @@ impl<'a> Closure<'a> {
 
     fn read_kernels(&mut self, path: &Path, binary: &Binary, holder: Holder, stops_early: bool) {
         let scan = Scan { holder, depth: self.inspector.depth, gpus: &self.gpus, stops_early };
-        let kernels = scan.read(path, binary.contents, &binary.sections);
+        let kernels = self.inspector.readings.get(scan, path, binary.contents, &binary.sections);
         if kernels.containers.is_empty() && kernels.damage.is_none() {
             return;
         }
@@ -174,10 +198,11 @@ impl<'a> Closure<'a> {
             }
             if libraries::is_driver(name) {
                 self.uses_driver |= libraries::is_libcuda(name);
-                let shadow = self.inspector.loader.find(&self.inspector.files, needed, &search);
-                self.inspector.notice_driver(shadow.map(|(path, _)| path).filter(|_| libraries::is_libcuda(name)));
+                self.inspector.notice_driver(&search);
             } else if let Some(file) = self.locate(needed, path, &search) {
-                let is_optional = are_optional && !libraries::is_core(name);
+                // PyTorch's C++ programs reach its kernels through libraries that hold none.
+                let is_main = name.starts_with("libtorch_cuda") && self.user.kind != UserKind::Framework;
+                let is_optional = are_optional && !is_main && !libraries::is_core(name);
                 self.pending.push_back(Dependency { file, name: name.to_owned(), search: search.clone(), is_optional });
             }
         }
@@ -217,13 +242,8 @@ impl<'a> Closure<'a> {
             }
             let is_skipped = *is_optional || *depth != Depth::Full && is_from_distribution(&file.path);
             let binary = files.contents(file).filter(|_| !is_skipped).and_then(|it| Binary::open(&file.path, it));
-            match binary {
-                Some(binary) => self.add(&file.path, &Binary { is_program: false, ..binary }, search),
-                // PyTorch's C++ programs reach their kernels through libraries that hold none.
-                None if name.starts_with("libtorch_cuda") && self.user.kind != UserKind::Framework && *is_optional => {
-                    self.pending.push_back(Dependency { is_optional: false, ..dependency });
-                }
-                None => {}
+            if let Some(binary) = binary {
+                self.add(&file.path, &Binary { is_program: false, ..binary }, search);
             }
         }
     }
@@ -236,6 +256,7 @@ impl<'a> Closure<'a> {
     fn add_vendor_library(&mut self, Dependency { file, name, search, is_optional }: &Dependency) {
         let inspector = self.inspector;
         self.uses_driver = true;
+        self.vendor_library.get_or_insert_with(|| file.path.clone());
         if libraries::is_runtime(name) {
             self.user.has_runtime = true;
             self.use_toolkit(inspector.labels().runtime(file));
@@ -268,12 +289,13 @@ impl<'a> Closure<'a> {
             return None;
         }
         let lacks_runtime = missing.iter().any(|library| libraries::is_runtime(&library.soname));
-        if self.user.toolkit.is_none() && !lacks_runtime {
+        // A runtime of its own that gave no release owes nothing to the image's toolkit.
+        if self.user.toolkit.is_none() && !lacks_runtime && !has_runtime {
             let from_compiler = self.user.compilers.first().map(|compiler| compiler.toolkit.clone());
             // NVIDIA's other libraries have the runtime built in, and come from the toolkit that they lie in.
-            let vendor = kernels.iter().find(|kernels| kernels.holder == Holder::Vendor);
-            let beside = vendor.map_or(&self.user.file, |kernels| &kernels.file);
-            let from_image = || self.inspector.nearest_toolkit(beside, None).filter(|_| has_code);
+            let has_registered_code = kernels.iter().any(|kernels| !kernels.is_loose);
+            let beside = self.vendor_library.as_ref().or(Some(&self.user.file).filter(|_| has_registered_code));
+            let from_image = || self.inspector.nearest_toolkit(beside?, None);
             self.user.toolkit = from_compiler.or_else(from_image).or_else(|| self.compiled_by());
         }
         Some(self.user)

@@ -197,7 +197,7 @@ impl Survey {
             self.libraries.insert(path);
         } else if name == "ptxas" || name.starts_with("ptxas-") {
             self.ptxas.push(path);
-        } else if depth == Depth::Full && kind == Kind::File && may_be_binary(files, name, node) {
+        } else if depth == Depth::Full && kind == Kind::File && may_be_binary(files, &path, node) {
             self.binaries.push(path);
         }
     }
@@ -211,7 +211,8 @@ fn is_entered(path: &Path, depth: Depth) -> bool {
     !is_unused && !is_too_slow && !is_never_entered && path.as_os_str().len() < PATH_LIMIT
 }
 
-fn may_be_binary(files: &Files, name: &str, node: NodeId) -> bool {
+fn may_be_binary(files: &Files, path: &Path, node: NodeId) -> bool {
+    let name = name_of(path);
     if libraries::is_driver(name) || libraries::is_system(name) {
         return false;
     }
@@ -219,6 +220,7 @@ fn may_be_binary(files: &Files, name: &str, node: NodeId) -> bool {
         Some("so" | "fatbin" | "bin" | "out" | "exe") => true,
         Some("py" | "pyc" | "pyi" | "sh" | "pl" | "pm" | "h" | "hpp" | "txt" | "json" | "a" | "o") => false,
         _ if name.contains(".so.") => true,
+        None if name_of(folder_of(path)) == "bin" => true,
         _ => files.tree.attributes(node).is_ok_and(|attributes| attributes.permissions & 0o111 != 0),
     }
 }

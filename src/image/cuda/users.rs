@@ -9,12 +9,13 @@ use std::sync::{Mutex, PoisonError};
 
 use super::files::{Files, Found, folder_of, name_of, nearness};
 use super::frameworks::{self, Installation};
+use super::kernels::Readings;
 use super::labels::Labels;
-use super::loader::Loader;
+use super::loader::{Loader, Search};
 use super::programs::{Binary, Closure};
 use super::survey::Survey;
 use super::variables::Variables;
-use super::{Depth, Facts, Remark, Toolkit, User, UserKind, drivers, libraries, others};
+use super::{CompilerKind, Depth, Facts, Remark, Toolkit, User, UserKind, drivers, libraries, others};
 use crate::format::elf::Contents;
 use crate::format::fatbin::Version;
 use crate::image::Image;
@@ -63,6 +64,7 @@ pub struct Inspector<'a> {
     pub(super) depth: Depth,
     /// The capabilities that are asked about. A large library is read only until it has code for them.
     pub(super) gpus: &'a [Version],
+    pub(super) readings: Readings,
     toolkits: Vec<Toolkit>,
     /// Names of `libcuda` that programs' own search paths lead to.
     linked_drivers: Mutex<Vec<PathBuf>>,
@@ -74,8 +76,9 @@ impl<'a> Inspector<'a> {
         let variables = Variables::read(&files, image.oci_config.as_deref());
         let loader = Loader::read(&files, &variables);
         let survey = Survey::take(&files, &variables, &loader, depth);
-        let (toolkits, linked_drivers) = Default::default();
-        let mut inspector = Inspector { files, variables, loader, survey, depth, gpus, toolkits, linked_drivers };
+        let (readings, toolkits, linked_drivers) = Default::default();
+        let mut inspector =
+            Inspector { files, variables, loader, survey, depth, gpus, readings, toolkits, linked_drivers };
         inspector.toolkits = inspector.find_toolkits();
         inspector
     }
@@ -89,7 +92,9 @@ impl<'a> Inspector<'a> {
         Labels { files: &self.files, variables: &self.variables, survey: &self.survey }
     }
 
-    pub(super) fn notice_driver(&self, path: Option<PathBuf>) {
+    /// Remembers the `libcuda` that a file's own search path leads to, if it leads to one.
+    pub(super) fn notice_driver(&self, search: &Search) {
+        let path = self.loader.find(&self.files, drivers::SONAME.as_ref(), search).map(|(path, _)| path);
         self.linked_drivers.lock().unwrap_or_else(PoisonError::into_inner).extend(path);
     }
 
@@ -104,7 +109,12 @@ impl<'a> Inspector<'a> {
         let is_beside =
             |a: &Toolkit, b: &Toolkit| a.major == b.major && folder_of(&a.evidence) == folder_of(&b.evidence);
         toolkits.retain(|toolkit| toolkit.minor.is_some() || !exact.iter().any(|other| is_beside(toolkit, other)));
-        if toolkits.is_empty() { self.labels().all() } else { toolkits }
+        if toolkits.is_empty() {
+            toolkits = self.labels().all();
+        }
+        let compiler = || self.survey.named(libraries::is_nvrtc).find_map(|path| self.files.file(path));
+        let compiler = || self.labels().compiler(CompilerKind::Nvrtc, &compiler()?, self.depth);
+        if toolkits.is_empty() { Vec::from_iter(compiler().map(|compiler| compiler.toolkit)) } else { toolkits }
     }
 
     /// The toolkit that lies closest to `file`. Among equals it is the one that the image makes its default.
@@ -138,12 +148,21 @@ impl<'a> Inspector<'a> {
             return Command::Launcher(path);
         }
         let start = self.files.contents(&file).and_then(|contents| contents.read_some(0, 256).ok()).unwrap_or_default();
+        if !start.starts_with(b"#!") && name_of(&path).ends_with(".py") {
+            return self.default_python().map_or(Command::Launcher(path), |prefix| Command::Python { prefix });
+        }
         let Some(line) = start.strip_prefix(b"#!").and_then(|rest| rest.split(|&byte| byte == b'\n').next()) else {
             return Command::Binary(file.path);
         };
         let mut words = line.split(u8::is_ascii_whitespace).map(OsStr::from_bytes);
         let interpreter = words.find(|word| is_python(Path::new(word))).and_then(|word| self.find_program(word));
         interpreter.map_or(Command::Launcher(path), |(path, _)| python(&path))
+    }
+
+    /// The prefix of the Python on the image's `PATH`.
+    fn default_python(&self) -> Option<PathBuf> {
+        let (path, _) = ["python", "python3"].iter().find_map(|name| self.find_program(name.as_ref()))?;
+        Some(folder_of(folder_of(&path)).to_owned())
     }
 
     /// The facts of a compiled program in the image, or `None` if it is no ELF file.
@@ -167,11 +186,7 @@ impl<'a> Inspector<'a> {
         let found =
             self.survey.packages.iter().flat_map(|folder| frameworks::find(&self.files, folder, &mut facts.remarks));
         let installations: Vec<Installation> = found.take(INSTALLATION_LIMIT).collect();
-        let default_prefix = || match ["python", "python3"].map(|name| self.command(name.as_ref())) {
-            [Command::Python { prefix }, _] | [_, Command::Python { prefix }] => Some(prefix),
-            _ => None,
-        };
-        let environment = prefix.map(Path::to_owned).or_else(default_prefix).map(|prefix| self.environment(&prefix));
+        let environment = prefix.map(Path::to_owned).or_else(|| self.default_python()).map(|it| self.environment(&it));
         let is_seen = |path: &Path| environment.iter().flatten().any(|folder| path.starts_with(folder));
         let (seen, unseen): (Vec<_>, Vec<_>) = installations.iter().partition(|it| is_seen(&it.packages));
         let is_confined = prefix.is_some() && self.survey.packages.iter().any(|folder| is_seen(folder));
@@ -179,12 +194,19 @@ impl<'a> Inspector<'a> {
         facts.are_alternatives = main.iter().any(|it| it.packages != main[0].packages && !is_seen(&it.packages));
         facts.users = main.iter().map(|installation| installation.examine(self)).collect();
         facts.bystanders = rest.iter().map(|installation| installation.examine(self)).collect();
-        if self.depth == Depth::Full {
-            let is_eligible = |user: &User| !is_confined || is_seen(&user.file);
-            others::add(self, &installations, &mut facts, is_eligible);
+        let is_full = self.depth == Depth::Full;
+        if facts.users.is_empty() && is_full {
+            others::add_users(self, &mut facts, |path| !is_confined || is_seen(path));
         }
-        if facts.users.is_empty() && !(is_confined && self.depth == Depth::Full) {
-            self.add_toolkits(&mut facts);
+        // An environment with a framework for the CPU has no use for CUDA. Any other may use the system's.
+        let is_for_cpu = is_confined && facts.remarks.iter().any(|remark| is_seen(&remark.file));
+        if facts.users.is_empty() && !(is_for_cpu && is_full) {
+            let is_within_reach =
+                |path: &Path| !(is_confined && is_full) || is_seen(path) || !self.is_in_environment(path);
+            self.add_toolkits(&mut facts, is_within_reach);
+        }
+        if is_full && !is_confined {
+            others::add_bystanders(self, &mut facts);
         }
         self.complete(facts)
     }
@@ -203,11 +225,16 @@ impl<'a> Inspector<'a> {
         folders.iter().filter_map(|folder| Some(self.files.folder(folder)?.path)).collect()
     }
 
+    fn is_in_environment(&self, path: &Path) -> bool {
+        let is_conda = |folder: &Path| self.files.folder(folder.join("conda-meta")).is_some();
+        path.ancestors().any(|folder| self.survey.packages.contains(folder) || is_conda(folder))
+    }
+
     /// An image with no program of its own is judged by its toolkits.
-    fn add_toolkits(&self, facts: &mut Facts) {
+    fn add_toolkits(&self, facts: &mut Facts, is_within_reach: impl Fn(&Path) -> bool) {
         let has_default = self.toolkits.iter().any(|toolkit| self.is_default(toolkit));
         facts.are_alternatives = true;
-        for toolkit in &self.toolkits {
+        for toolkit in self.toolkits.iter().filter(|toolkit| is_within_reach(&toolkit.evidence)) {
             let user = User {
                 kind: UserKind::Toolkit,
                 name: "the toolkit".into(),
@@ -228,6 +255,12 @@ impl<'a> Inspector<'a> {
                 closure.add_vendor_file(file);
             }
             facts.users.push(closure.user);
+        }
+        // NVIDIA's other libraries have a runtime built in, but their names do not give its release.
+        let library = self.survey.named(libraries::is_core).find(|path| is_within_reach(path));
+        if let Some(file) = library.filter(|_| self.toolkits.is_empty()) {
+            let name = name_of(file).to_owned();
+            facts.users.push(User { kind: UserKind::Toolkit, name, file: file.clone(), ..User::default() });
         }
     }
 

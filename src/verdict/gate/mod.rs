@@ -8,12 +8,14 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use super::rules::could_run;
 use super::{Cause, DriverVersion, Gpu, Judgement, Reason, Severity, Target, Verdict, judge};
 use crate::format::fatbin::Version;
 use crate::image::Image;
 use crate::image::cuda::{Command, Depth, DriverCopy, Facts, Holder, Inspector};
+use crate::message;
 use crate::request::CudaCheck;
 
 /// The host's files usually hide what the image has here.
@@ -55,9 +57,12 @@ pub struct Library {
     pub path: PathBuf,
 }
 
-/// Never fails, prints nothing and starts no thread: what cannot be read is no reason to stop a job.
+/// Never fails, and starts no thread: what cannot be read is no reason to stop a job.
 pub fn decide(launch: &Launch) -> Decision {
-    memory::recall_or(launch, || decide_afresh(launch))
+    let began = Instant::now();
+    let decision = memory::recall_or(launch, || decide_afresh(launch));
+    message::debug(format_args!("the CUDA check took {} µs", began.elapsed().as_micros()));
+    decision
 }
 
 /// The same, without reading or filling the cache.

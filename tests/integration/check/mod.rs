@@ -1,1 +1,10 @@
-//! Tests: check.
+//! `gpurun check` and the gate before exec, on small images with real and made-up kernel code.
+
+mod damage;
+mod examples;
+mod frameworks;
+mod gate;
+mod output;
+mod programs;
+mod root;
+mod toolkits;
