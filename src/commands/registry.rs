@@ -16,8 +16,12 @@ use crate::store::{self, Fetch};
 pub struct Arguments {
     #[command(subcommand)]
     action: Action,
+}
+
+#[derive(Debug, clap::Args)]
+struct CredentialFile {
     /// Keep credentials in this Docker-style file [default: ~/.config/gpurun/auth.json]
-    #[arg(long, value_name = "FILE", global = true)]
+    #[arg(long, value_name = "FILE")]
     authfile: Option<PathBuf>,
 }
 
@@ -29,9 +33,14 @@ enum Action {
     Logout {
         /// docker://HOST, oras://HOST or HOST
         registry: String,
+        #[command(flatten)]
+        file: CredentialFile,
     },
     /// Show the registries that you are logged in to
-    List,
+    List {
+        #[command(flatten)]
+        file: CredentialFile,
+    },
 }
 
 #[derive(Debug, clap::Args)]
@@ -50,10 +59,13 @@ struct Login {
     /// Use plain HTTP for the registry
     #[arg(long, aliases = ["nohttps", "insecure"], short_alias = 'i')]
     no_https: bool,
+    #[command(flatten)]
+    file: CredentialFile,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
-    let mut logins = Logins::open(arguments.authfile.as_deref())?;
+    let (Action::Login(Login { file, .. }) | Action::Logout { file, .. } | Action::List { file }) = &arguments.action;
+    let mut logins = Logins::open(file.authfile.as_deref())?;
     let path = logins.path.clone();
     match arguments.action {
         Action::Login(login) => {
@@ -61,7 +73,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
             logins.save()?;
             message::note(format_args!("logged in to {registry}; the credentials are in {}", path.display()));
         }
-        Action::Logout { registry } => {
+        Action::Logout { registry, .. } => {
             let registry = registry_name(&registry)?;
             ensure!(
                 logins.remove(&registry),
@@ -71,7 +83,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
             logins.save()?;
             message::note(format_args!("logged out of {registry}"));
         }
-        Action::List => {
+        Action::List { .. } => {
             let row = |(registry, user): (&str, String)| message::printable(format!("{registry:39} {user}")) + "\n";
             message::output(
                 [("REGISTRY", "USER".into())].into_iter().chain(logins.list()).map(row).collect::<String>(),

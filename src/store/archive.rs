@@ -202,10 +202,12 @@ impl Members {
 
     fn region(&self, name: &str) -> Result<Region> {
         let cleaned = layers::clean(name.as_bytes()).with_context(|| name.to_owned())?;
+        let lacking = || anyhow!("it lacks {name}\nhint: {SAVE_AGAIN}");
         match self {
-            Members::Directory(folder) => {
-                open_regular(&folder.join(&*String::from_utf8_lossy(&cleaned))).with_context(|| name.to_owned())
-            }
+            Members::Directory(folder) => match open_regular(&folder.join(&*String::from_utf8_lossy(&cleaned))) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Err(lacking()),
+                opened => opened.with_context(|| name.to_owned()),
+            },
             Members::Tar(members) => {
                 let mut next = &cleaned;
                 for _ in 0..MAX_MEMBER_LINKS {
@@ -215,7 +217,7 @@ impl Members {
                         None => break,
                     }
                 }
-                bail!("it lacks {name}\nhint: {SAVE_AGAIN}")
+                Err(lacking())
             }
         }
     }

@@ -74,7 +74,8 @@ exec {entrypoint} "$@"
     )
 }
 
+/// Apptainer's interpreter keeps the backslash of the usual `'\''` in an assignment, and drops a carriage return that
+/// stands straight before a newline. This spelling avoids both.
 fn quote(text: &str) -> String {
-    // Apptainer's interpreter drops a carriage return that stands straight before a newline, even in quotes.
-    String::from_utf8_lossy(&shell::quote(text.as_bytes())).replace("\r\n", "\r''\n")
+    format!("'{}'", text.replace('\'', r#"'"'"'"#).replace("\r\n", "\r''\n"))
 }

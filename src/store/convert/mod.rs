@@ -22,6 +22,7 @@ use crate::format::sif::write::{self as sif, Object, ROOT_OFFSET};
 use crate::format::sif::{Architecture, kind};
 use crate::format::squashfs::read::Squashfs;
 use crate::format::squashfs::write::{AddError, Body, Catalogue, Writer, Xattrs};
+use crate::image::metadata::Metadata;
 use crate::image::{self, Image};
 
 const OCI_CONFIG: &str = "oci-config.json";
@@ -109,8 +110,12 @@ fn write(
     drop(catalogue);
 
     let tree = Squashfs::open(Region { file: target.file.clone(), start: ROOT_OFFSET, length })?;
+    let metadata = Metadata::of_tree(&tree).context("cannot read the files in /.singularity.d")?;
     let definition = image::read_file(&tree, Path::new(DEFINITION), MAX_DEFINITION_SIZE).context(DEFINITION)?;
-    let mut objects = vec![Object { kind: kind::DEFINITION, name: "", content: definition.unwrap_or_default() }];
+    let mut objects = vec![
+        Object { kind: kind::DEFINITION, name: "", content: definition.unwrap_or_default() },
+        Object { kind: kind::JSON, name: "inspect-metadata.json", content: metadata.to_json()? },
+    ];
     objects.extend(description.oci_config_object.map(|content| Object { kind: kind::JSON, name: OCI_CONFIG, content }));
     let architecture = Architecture::named(description.architecture);
     sif::finish(&target.file, length, architecture, time, &objects).map_err(|error| target.failure(&error))

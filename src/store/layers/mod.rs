@@ -15,7 +15,7 @@ mod tests;
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use oci_spec::image::Digest;
 
 pub use self::change::clean;
@@ -112,7 +112,8 @@ fn read(
             visit(number, entry, &mut tarball).with_context(|| shown(&path))?;
         }
         let hasher = tarball.into_source().finish()?;
-        hasher.map_or(Ok(()), Hasher::verify).context("it is not what the image's configuration lists")
+        let verdict = hasher.map_or(Ok(()), Hasher::verify);
+        verdict.map_err(|cause| anyhow!("it is damaged: {cause}\nhint: save, copy or push the image again"))
     })
     .with_context(|| layer.name.clone())
 }

@@ -23,8 +23,18 @@ pub fn join(base: &Uri, location: &str) -> Result<Uri> {
         _ if location.starts_with("//") => format!("{scheme}:{location}"),
         _ if location.starts_with('/') => format!("{origin}{location}"),
         _ if location.starts_with('?') => format!("{origin}{}{location}", base.path()),
-        _ => format!("{origin}{}/{location}", base.path().rsplit_once('/').unwrap_or_default().0),
+        _ => {
+            let (mut folder, mut rest) = (parent(base.path()), location.trim_start_matches("./"));
+            while let Some(below) = rest.strip_prefix("../") {
+                (folder, rest) = (parent(folder), below);
+            }
+            format!("{origin}{folder}/{rest}")
+        }
     })
+}
+
+fn parent(path: &str) -> &str {
+    path.rsplit_once('/').unwrap_or_default().0
 }
 
 /// The host and port, without credentials.
@@ -88,6 +98,7 @@ mod tests {
             ("//b.example/y", "https://b.example/y"),
             ("/y?next=http://c", "https://a.example:5000/y?next=http://c"),
             ("y z", "https://a.example:5000/v2/x/y%20z"),
+            ("./../y", "https://a.example:5000/v2/y"),
             ("?new", "https://a.example:5000/v2/x/blob?new"),
         ];
         for (location, expected) in cases {

@@ -1,1 +1,13 @@
-//! Tests: store.
+//! Fetching, converting and caching images.
+
+mod archives;
+mod authentication;
+mod cache;
+mod conversion;
+mod faults;
+mod layout;
+mod network;
+mod outputs;
+mod pulling;
+pub(crate) mod registry;
+mod server;
