@@ -93,7 +93,7 @@ impl Libraries {
         self.items.entry(name.to_owned()).or_insert_with(|| (Item::Link(to.to_owned()), reason.into()));
     }
 
-    pub fn mounts(&self, image: &ImageLoader) -> Vec<Mount> {
+    pub fn mounts(&self, image: &ImageLoader, keeps_changes: bool) -> Vec<Mount> {
         if self.is_empty() {
             return Vec::new();
         }
@@ -113,17 +113,21 @@ impl Libraries {
             ours.len()
         ));
         mounts.push(generated(ld_cache::PATH, cache.to_bytes(), "loader cache with the host's libraries"));
-        mounts.extend(musl_search_path(image));
+        mounts.extend(musl_search_path(image, keeps_changes));
         mounts
     }
 }
 
 /// musl has no cache, only a list of folders.
-fn musl_search_path(image: &ImageLoader) -> Option<Mount> {
+fn musl_search_path(image: &ImageLoader, keeps_changes: bool) -> Option<Mount> {
     let loader = format!("ld-musl-{}", std::env::consts::ARCH);
     image.node(format!("/lib/{loader}.so.1").as_ref())?;
     let file = format!("/etc/{loader}.path");
     let own = image::read_file(image.tree, file.as_ref(), MUSL_PATH_LIMIT).ok()?;
+    // The mount point would stay behind, and an empty list leaves musl with no folder at all.
+    if keeps_changes && own.is_none() {
+        return None;
+    }
     let bytes = [DIRECTORY.as_bytes(), b"\n", own.as_deref().unwrap_or(MUSL_DEFAULT_PATH)].concat();
     Some(generated(file, bytes, "musl's search path with the host's libraries"))
 }

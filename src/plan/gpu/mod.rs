@@ -61,7 +61,7 @@ pub fn additions(request: &GpuRequest, settings: &Settings, image: &Image, comma
     draft.add_hooks()?;
 
     let Draft { mut additions, libraries, loader, .. } = draft;
-    additions.mounts.splice(..0, libraries.mounts(&loader));
+    additions.mounts.splice(..0, libraries.mounts(&loader, request.keeps_changes));
     additions.variables.has_libraries = !libraries.is_empty();
     additions.devices.sort();
     additions.devices.dedup();

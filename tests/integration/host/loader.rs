@@ -89,6 +89,7 @@ fn a_musl_image_gets_the_driver_first_in_its_search_path() {
     let loader = format!("ld-musl-{}", std::env::consts::ARCH);
     node.scratch.write(format!("root/lib/{loader}.so.1"), "");
     let show = format!("gpurun root cat /etc/{loader}.path");
+    node.run(&format!("gpurun --writable root true; test ! -e root/etc/{loader}.path")).succeeds();
     node.run(&show).prints("/.singularity.d/libs\n/lib:/usr/local/lib:/usr/lib");
     node.scratch.write(format!("root/etc/{loader}.path"), "/opt/lib\n");
     node.run(&show).prints("/.singularity.d/libs\n/opt/lib\n");

@@ -5,4 +5,4 @@ mod doctor;
 mod driver;
 mod hooks;
 mod loader;
-mod node;
+pub(crate) mod node;

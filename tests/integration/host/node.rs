@@ -15,7 +15,7 @@ macro_rules! require_node {
         require!(Root, Part("bash"), Program("cc"))
     };
 }
-pub(super) use require_node;
+pub(crate) use require_node;
 
 /// Jobs see the scratch folders `dev`, `proc`, `local`, `run` and `sys` as `/dev`, `/proc/driver`, `/usr/local`, `/run`
 /// and `/sys`. Tests add to them and remove from them.
