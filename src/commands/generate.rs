@@ -1,7 +1,7 @@
 //! `gpurun generate`: the man pages and shell completions that `make man` and `make install` need.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap_complete::Shell;
@@ -26,7 +26,7 @@ pub fn run(arguments: Arguments, _settings: &Settings) -> Result<u8> {
     let mut definition = crate::cli::definition();
     match arguments.product {
         Product::Man { folder } => std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(definition, &folder))
+            .and_then(|()| write_manual(definition, &folder))
             .with_context(|| format!("cannot write the man pages into {}", folder.display()))?,
         Product::Completions { shell } => {
             // clap_complete panics when a write fails.
@@ -36,4 +36,25 @@ pub fn run(arguments: Arguments, _settings: &Settings) -> Result<u8> {
         }
     }
     Ok(0)
+}
+
+fn write_manual(definition: clap::Command, folder: &Path) -> std::io::Result<()> {
+    let mut definition = definition.disable_help_subcommand(true);
+    definition.build();
+    write_pages(definition, include_str!("manual-end.roff"), folder)
+}
+
+/// Writes the page of a command, with `ending` as its last sections, and those of its subcommands.
+fn write_pages(mut command: clap::Command, ending: &str, folder: &Path) -> std::io::Result<()> {
+    for subcommand in command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()) {
+        write_pages(subcommand.clone(), ".SH \"SEE ALSO\"\n.BR gpurun (1)\n", folder)?;
+    }
+    // Left to itself, the synopsis would list every flag.
+    let usage = command.render_usage().to_string();
+    let lines: Vec<&str> = usage.trim_start_matches("Usage:").lines().map(str::trim).collect();
+    let page = clap_mangen::Man::new(command.override_usage(lines.join("\n")));
+    let mut text = Vec::new();
+    page.render(&mut text)?;
+    text.extend(ending.as_bytes());
+    std::fs::write(folder.join(page.get_filename()), text)
 }
