@@ -3,16 +3,28 @@
 use super::slurm::*;
 use crate::support::*;
 
-on_both_clusters!(a_ring_crosses_nodes_with_pmix, large_messages_pass_through_shared_memory);
+on_both_clusters!(
+    a_ring_crosses_nodes_with_pmix,
+    large_messages_pass_through_shared_memory,
+    ranks_that_cannot_read_each_other_still_exchange_large_messages,
+);
 
 /// Spinning ranks would starve each other on a machine with few cores.
 const YIELD: &str = "export OMPI_MCA_mpi_yield_when_idle=1";
 
 fn a_ring_crosses_nodes_with_pmix(cluster: &Cluster, scratch: &Scratch) {
     // Without the host's /tmp, Slurm's spool folder in /tmp is out of sight, as it is on a real node.
-    for launch in ["gpurun", "gpurun --no-mount tmp", "gpurun --cleanenv", "singularity exec"] {
+    for launch in ["gpurun", "gpurun -B $W:/tmp", "gpurun --cleanenv", "singularity exec"] {
         let script = format!("{YIELD}; srun --mpi=pmix -N2 --ntasks-per-node=2 {launch} $SIF mpi-exchange 1024");
         cluster.bash(scratch, &script).run().prints("node1 node1 node2 node2\n");
+    }
+    nothing_is_left(scratch);
+}
+
+fn ranks_that_cannot_read_each_other_still_exchange_large_messages(cluster: &Cluster, scratch: &Scratch) {
+    for option in ["--no-sharens", "--pid", "--containall"] {
+        let script = format!("{YIELD}; srun --mpi=pmix -w node1 -N1 -n2 gpurun {option} $SIF mpi-exchange 4194304");
+        cluster.bash(scratch, &script).run().prints("node1 node1\n");
     }
     nothing_is_left(scratch);
 }

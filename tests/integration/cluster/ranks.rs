@@ -16,6 +16,7 @@ on_both_clusters!(
     many_short_ranks_all_succeed,
     each_rank_keeps_its_own_environment_and_binds,
     ranks_with_different_images_share_the_user_namespace,
+    another_user_can_neither_join_nor_block_a_step,
 );
 
 /// For a rank inside its container: `hold NAME` records its user namespace and its image's mount, then waits for `go`.
@@ -76,19 +77,18 @@ fn steps_of_one_job_never_share(cluster: &Cluster, scratch: &Scratch) {
     assert_eq!(sharing(cluster, scratch, 4, "salloc -Q -N1 -n2 bash job"), groups(2));
 }
 
-/// Runs one bash script per rank on one node, with `await` and `hold` at hand.
-fn ranks(cluster: &Cluster, scratch: &Scratch, scripts: &[&str]) -> Outcome {
+/// Starts one bash script per rank on one node, with `await` and `hold` at hand.
+fn start_ranks(cluster: &Cluster, scratch: &Scratch, scripts: &[&str]) -> Running {
     scratch.write("hold", HOLD);
     for (rank, script) in scripts.iter().enumerate() {
         scratch.write(format!("rank.{rank}"), script);
     }
-    let count = scripts.len();
-    let outcome = cluster
-        .bash(
-            scratch,
-            &format!("export -f await; srun --kill-on-bad-exit -N1 -n{count} bash -ec '. rank.$SLURM_PROCID'"),
-        )
-        .run();
+    let step = format!("srun --kill-on-bad-exit -N1 -n{} bash -ec '. rank.$SLURM_PROCID'", scripts.len());
+    cluster.bash(scratch, &format!("export -f await; {step}")).spawn()
+}
+
+fn ranks(cluster: &Cluster, scratch: &Scratch, scripts: &[&str]) -> Outcome {
+    let outcome = start_ranks(cluster, scratch, scripts).wait();
     nothing_is_left(scratch);
     outcome
 }
@@ -145,4 +145,64 @@ fn ranks_with_different_images_share_the_user_namespace(cluster: &Cluster, scrat
     let script = "cp $SIF 0.sif; cp $SIF 1.sif
         srun -N1 -n2 bash -c 'exec gpurun $SLURM_PROCID.sif sh hold $SLURM_PROCID'";
     assert_eq!(sharing(cluster, scratch, 2, script), Sharing { user_namespaces: 1, mounts: 2 });
+}
+
+/// The abstract socket on which this test's image server waits for ranks.
+fn meeting_place(scratch: &Scratch) -> Option<String> {
+    scratch.gpurun_processes().into_iter().find_map(|pid| {
+        let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).ok()?;
+        let open: Vec<_> = descriptors.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok()).collect();
+        std::fs::read_to_string(format!("/proc/{pid}/net/unix")).ok()?.lines().find_map(|line| {
+            let [.., inode, name] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+            let name = name.strip_prefix('@')?;
+            open.contains(&format!("socket:[{inode}]").into()).then(|| name.into())
+        })
+    })
+}
+
+const STRANGER: &str = r#"
+import socket, sys, time
+name = "\0" + sys.argv[1]
+silent, talking, squatter = (socket.socket(socket.AF_UNIX) for _ in range(3))
+silent.connect(name)
+talking.connect(name)
+try:
+    talking.send(bytes(64))
+    descriptors = socket.recv_fds(talking, 64, 8)[1]
+except ConnectionError:
+    descriptors = []
+print("descriptors:", len(descriptors), flush=True)
+while True:
+    try:
+        squatter.bind(name)
+        break
+    except OSError:
+        time.sleep(0.05)
+squatter.listen()
+print("squatting", flush=True)
+time.sleep(600)
+"#;
+
+fn another_user_can_neither_join_nor_block_a_step(cluster: &Cluster, scratch: &Scratch) {
+    require!(Program("python3"));
+    let scripts = [
+        "gpurun $SIF sh hold 0",
+        "await test -e called; gpurun $SIF sh hold 1",
+        "await test -e squatted; gpurun $SIF cat /etc/marker",
+    ];
+    let step = start_ranks(cluster, scratch, &scripts);
+    wait_until("the first rank runs", || scratch.path("held.0").exists());
+    let mut stranger = (cluster.as_root(scratch))
+        .args(["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups", "python3", "-c", STRANGER])
+        .arg(meeting_place(scratch).unwrap())
+        .spawn();
+    stranger.wait_for("descriptors: 0");
+    scratch.write("called", "");
+    wait_until("the second rank runs", || scratch.path("held.1").exists());
+    assert_eq!(scratch.read("held.0"), scratch.read("held.1"));
+
+    scratch.write("go", "");
+    stranger.wait_for("squatting");
+    scratch.write("squatted", "");
+    step.wait().succeeds().stdout_has("fixture");
 }

@@ -1,5 +1,6 @@
 //! The exact command lines of engines that are too large to install for a test.
 
+use super::registry_with_bash;
 use crate::support::*;
 
 const NEXTFLOW_TASK: &str = r#"mkdir -p work/ab inputs; echo input >inputs/a; cd work/ab
@@ -57,5 +58,37 @@ fn toil_adds_nv_to_miniwdls_line_and_passes_its_gpus_in_a_variable() {
             cat stdout.txt stderr.txt; ls work"
         );
         scratch.bash(script).run().prints("CUDA_VISIBLE_DEVICES=<1>\n/mnt/miniwdl_task_container/work\nmade\n");
+    }
+}
+
+#[test]
+fn nextflow_pulls_to_exactly_the_name_that_it_gives() {
+    require!(Part("bash"), Program("docker-registry"), Program("skopeo"), Program("umoci"));
+    let scratch = Scratch::new();
+    let (_registry, reference) = registry_with_bash(&scratch);
+    let script = "mkdir images; cd images
+        singularity pull --no-https --name tools-bash-1.img.pulling.1766666666666 $1 > /dev/null
+        ls -A; mv * tools-bash-1.img; singularity exec tools-bash-1.img cat /etc/marker";
+    scratch.bash(script).arg(reference).run().prints("tools-bash-1.img.pulling.1766666666666\nfixture\n");
+}
+
+#[test]
+fn cromwell_fills_the_cache_and_its_workers_run_offline() {
+    require!(Part("bash"), Program("docker-registry"), Program("skopeo"), Program("umoci"));
+    let scratch = Scratch::outside_tmp();
+    let (registry, reference) = registry_with_bash(&scratch);
+    let run =
+        |script: &str| scratch.bash(script).arg(&reference).env("SINGULARITY_CACHEDIR", scratch.mkdir("cache")).run();
+    run(r#"flock --exclusive --timeout 900 $SINGULARITY_CACHEDIR/singularity_pull_flock \
+            singularity exec --containall $1 echo "successfully pulled $1!"
+        singularity build --sandbox sandbox $1"#)
+    .prints(format!("successfully pulled {reference}!\n"));
+    drop(registry);
+
+    scratch.write("call/execution/script", "cd /cromwell-executions/call/execution; cat /etc/marker; echo $? >rc");
+    let task = "--containall --bind $W/call:/cromwell-executions/call";
+    for image in ["$1", "--userns sandbox"] {
+        let script = format!("singularity exec {task} {image} /bin/bash /cromwell-executions/call/execution/script");
+        run(&format!("{script}; cat call/execution/rc; rm call/execution/rc")).prints("fixture\n0\n");
     }
 }

@@ -1,5 +1,6 @@
 //! Snakemake, cwltool and miniwdl themselves. Each runs a step that reads an input and the image's `/etc/marker`.
 
+use super::registry_with_bash;
 use crate::support::*;
 
 const RESULT: &str = "input\nfixture\n";
@@ -63,7 +64,7 @@ fn cwltool_runs_a_step_in_a_local_image() {
     require!(Part("engines"), Part("bash"));
     let scratch = Scratch::outside_tmp();
     // It chooses this flag by the wording of the error for a missing command.
-    cwltool(&scratch, "dockerImageId", tool("bash.sif").to_str().unwrap()).stderr_has("--userns");
+    cwltool(&scratch, "dockerImageId", fixture("docker-cmd.sif").to_str().unwrap()).stderr_has("--userns");
 }
 
 #[test]
@@ -72,4 +73,28 @@ fn miniwdl_runs_a_step_in_a_local_image() {
     let scratch = Scratch::outside_tmp();
     scratch.copy(tool("bash.sif"), "images/docker___local_1.sif");
     miniwdl(&scratch, "local:1");
+}
+
+#[test]
+fn snakemake_pulls_an_image_and_runs_a_step_in_it() {
+    require!(Part("engines"), Part("bash"), Program("docker-registry"), Program("skopeo"), Program("umoci"));
+    let scratch = Scratch::outside_tmp();
+    let (_registry, reference) = registry_with_bash(&scratch);
+    snakemake(&scratch, &reference);
+}
+
+#[test]
+fn cwltool_pulls_an_image_and_runs_a_step_in_it() {
+    require!(Part("engines"), Part("bash"), Program("docker-registry"), Program("skopeo"), Program("umoci"));
+    let scratch = Scratch::outside_tmp();
+    let (_registry, reference) = registry_with_bash(&scratch);
+    cwltool(&scratch, "dockerPull", reference.trim_start_matches("docker://"));
+}
+
+#[test]
+fn miniwdl_pulls_an_image_and_runs_a_step_in_it() {
+    require!(Part("engines"), Part("bash"), Program("docker-registry"), Program("skopeo"), Program("umoci"));
+    let scratch = Scratch::outside_tmp();
+    let (_registry, reference) = registry_with_bash(&scratch);
+    miniwdl(&scratch, reference.trim_start_matches("docker://"));
 }

@@ -7,19 +7,9 @@ use crate::support::*;
 
 /// Runs `make` as the account, on a copy of the checkout, with the binary under test in place of a release build.
 pub fn in_a_checkout<'a>(scratch: &'a Scratch, script: &str) -> Job<'a> {
-    for part in [
-        "Makefile",
-        "Cargo.toml",
-        "Cargo.lock",
-        "README.md",
-        "LICENSE",
-        "docs",
-        "hooks",
-        "images",
-        "man",
-        "packaging",
-        "src",
-    ] {
+    for part in
+        ["Makefile", "Cargo.toml", "Cargo.lock", "README.md", "LICENSE", "docs", "hooks", "man", "packaging", "src"]
+    {
         scratch.copy(repository(part), Path::new("checkout").join(part));
     }
     scratch.bash(script).cwd("checkout").env("BINARY", scratch.bin("gpurun"))
@@ -52,6 +42,7 @@ fn the_man_pages_are_those_of_the_command_definitions() {
 #[test]
 fn the_demo_runs_a_job_for_an_ordinary_user() {
     let scratch = Scratch::new();
+    scratch.copy(repository("images"), "checkout/images");
     in_a_checkout(&scratch, "make -s demo").run().succeeds().stdout_has("Hello");
 }
 
