@@ -69,8 +69,21 @@ pub fn render(level: Level, text: impl Display) -> String {
         (true, Level::Note) => "INFO:    ",
         (true, Level::Debug) => "DEBUG:   ",
     };
-    let lines: Vec<String> = text.to_string().trim_end_matches('\n').split('\n').map(printable).collect();
+    let lines: Vec<String> = plain_causes(text.to_string()).trim_end_matches('\n').split('\n').map(printable).collect();
     format!("{prefix}{}\n", lines.join("\n  "))
+}
+
+/// Takes the error numbers and their names out of the system's causes.
+fn plain_causes(mut text: String) -> String {
+    if text.contains(" (os error ") || text.contains(": E") {
+        for number in 1..=libc::EHWPOISON {
+            let (long, errno) =
+                (std::io::Error::from_raw_os_error(number).to_string(), nix::errno::Errno::from_raw(number));
+            let plain = long.split(" (os error ").next().unwrap_or_default();
+            text = text.replace(&long, plain).replace(&errno.to_string(), plain);
+        }
+    }
+    text
 }
 
 /// One line of text with its control characters spelled out, so that a terminal shows them and does not obey them.
@@ -131,6 +144,13 @@ pub fn report(failure: &anyhow::Error) -> u8 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_systems_causes_lose_their_numbers() {
+        let (first, second) = (std::io::Error::from_raw_os_error(libc::ENOSPC), nix::errno::Errno::EACCES);
+        let shown = render(Level::Note, format_args!("a: {first}; b: {second}"));
+        assert_eq!(shown, "gpurun: a: No space left on device; b: Permission denied\n");
+    }
 
     #[test]
     fn control_characters_are_spelled_out_and_later_lines_indented() {

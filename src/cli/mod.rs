@@ -4,6 +4,7 @@ mod grammar;
 mod launch_flags;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -59,6 +60,10 @@ fn parse(persona: Persona, arguments: &[OsString]) -> Result<ArgMatches> {
             ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => message::output(text.trim_end().to_owned() + "\n")
                 .err()
                 .unwrap_or_else(|| Exit { status: 0, text: String::new() }.into()),
+            ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+                let _ = writeln!(std::io::stderr(), "{}", text.trim_end());
+                Exit::usage("")
+            }
             _ => Exit::usage(text.strip_prefix("error: ").unwrap_or(&text).replace("\n\n", "\n")),
         }
     })
@@ -91,7 +96,10 @@ fn dispatch(persona: Persona, root: &ArgMatches) -> Result<u8> {
 
     let chosen =
         root.get_one::<PathBuf>("config").cloned().or_else(|| variables::value("CONFIG_FILE").map(PathBuf::from));
-    let settings = &Settings::load(chosen)?;
+    let settings = &match Settings::load(chosen) {
+        Err(error) if verb == "doctor" => Settings::after_failure(&error),
+        loaded => loaded?,
+    };
     let launch = Launch { persona, levels: &levels, settings };
     match (verb, matches.subcommand()) {
         ("" | "exec" | "run" | "shell" | "test", _) => commands::launch::run(launch.request(verb)?, settings),

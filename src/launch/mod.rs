@@ -21,7 +21,7 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::stat::{Mode, umask};
 
 use self::instance::Background;
-use self::ranks::Role;
+use self::ranks::{Meeting, NO_SINGLE_COPY};
 use self::volumes::Volumes;
 use crate::message;
 use crate::plan::{Plan, StartDirectory};
@@ -38,11 +38,10 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     staging::resolve_sources(&mut plan.mounts);
     let callers_umask = umask(Mode::from_bits_truncate(0o022));
 
-    let role = match background {
-        Some(_) => Role::alone(&plan.isolation)?,
+    let Meeting { role, is_cut_off } = match background {
+        Some(_) => Meeting::alone(&plan.isolation, false)?,
         None => ranks::meet(&plan.isolation, volumes.key())?,
     };
-    let fallbacks = role.variables();
     volumes.mount(role, settings)?;
     namespace::isolate(&plan.isolation)?;
     volumes.assemble_root(&plan)?;
@@ -71,7 +70,7 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     }
 
     let mut program = plan.recipe.evaluate()?;
-    for (name, value) in fallbacks {
+    for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| is_cut_off) {
         if !program.variables.iter().any(|(set, _)| set == name) {
             program.variables.push((name.into(), value.into()));
         }

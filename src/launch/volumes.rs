@@ -81,12 +81,16 @@ impl Volumes {
             Role::Leader(leader) => {
                 leader.into_parts().map(|(companion, announcer)| (Some(companion), Some(announcer)))?
             }
-            Role::Alone { .. } => (None, None),
+            Role::Alone => (None, None),
         };
         let count = exports.len();
         let mut server = None;
         if count > 0 || companion.is_some() {
-            server = Some(Server::start(exports, &[], settings, companion)?);
+            let started = Server::start(exports, &[], settings, companion);
+            server =
+                Some(started.map_err(|error| {
+                    anyhow!("{error:#}\nhint: it needs a process and a few threads; see `ulimit -u`")
+                })?);
         }
         staging::enter()?;
         if let Some(mut server) = server {

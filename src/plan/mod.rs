@@ -22,7 +22,8 @@ use self::layers::{Layers, Writes};
 use self::mount::{Access, Mount};
 pub use self::stubs::MARKER;
 use crate::environment::{Container, Recipe};
-use crate::image::{Image, Volume};
+use crate::image::{Image, Storage, Volume};
+use crate::message;
 use crate::request::Action;
 use crate::request::launch::{Isolation, Request};
 use crate::request::settings::Settings;
@@ -51,6 +52,7 @@ impl Plan {
     pub fn new(request: Request, mut image: Image, instance: Option<String>, settings: &Settings) -> Result<Plan> {
         image.require_native_architecture()?;
         let layers = Layers::new(&request.layers, &mut image)?;
+        warn_unless_root_file_system(&image);
         let account = Account::of_caller(request.isolation.is_fakeroot);
         let home = defaults::Home::new(&request.files, &account)?;
         let mut data = Vec::new();
@@ -86,6 +88,19 @@ impl Plan {
             claims: additions.claims,
             explanation: additions.explanation,
         })
+    }
+}
+
+/// Any directory is a valid image, so a slip such as `gpurun . ls` would only end in a missing command.
+fn warn_unless_root_file_system(image: &Image) {
+    let has = |name: &str| image.tree.lookup(image.tree.root(), name.as_ref()).is_ok_and(|found| found.is_some());
+    if matches!(image.root.storage, Storage::Directory)
+        && !["bin", "usr", "etc", "opt", ".singularity.d"].into_iter().any(has)
+    {
+        message::warning(format_args!(
+            "{} is taken as the image, but has no bin, usr or etc folder",
+            image.path.display()
+        ));
     }
 }
 

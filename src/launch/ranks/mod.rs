@@ -35,7 +35,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// In each role, the process is in the container's user namespace.
 pub enum Role {
     /// It serves its own image.
-    Alone { is_cut_off: bool },
+    Alone,
     /// It serves its image to the group.
     Leader(Leader),
     /// It is in the leader's staging area.
@@ -51,33 +51,35 @@ pub struct Leader {
 /// Tells the usher that the staging area is ready.
 pub struct Announcer(UnixStream);
 
-impl Role {
-    pub fn alone(isolation: &Isolation) -> Result<Role> {
-        namespace::enter_user(isolation).map(|()| Role::Alone { is_cut_off: false })
-    }
+/// What keeps MPI from hanging or crashing in a rank that cannot read its peers' memory: one in another user
+/// namespace, or one with a pid namespace of its own.
+pub const NO_SINGLE_COPY: [(&str, &str); 4] = [
+    ("OMPI_MCA_btl_vader_single_copy_mechanism", "none"),
+    ("OMPI_MCA_smsc", "^cma"),
+    ("UCX_POSIX_USE_PROC_LINK", "n"),
+    ("UCX_TLS", "^cma"),
+];
 
-    /// What keeps MPI from hanging in a rank that is in another user namespace than its peers.
-    pub fn variables(&self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Role::Alone { is_cut_off: true } => &[
-                ("OMPI_MCA_btl_vader_single_copy_mechanism", "none"),
-                ("OMPI_MCA_smsc", "^cma"),
-                ("UCX_POSIX_USE_PROC_LINK", "n"),
-            ],
-            _ => &[],
-        }
+pub struct Meeting {
+    pub role: Role,
+    /// The launch has peers, and needs [`NO_SINGLE_COPY`].
+    pub is_cut_off: bool,
+}
+
+impl Meeting {
+    pub fn alone(isolation: &Isolation, is_cut_off: bool) -> Result<Meeting> {
+        namespace::enter_user(isolation).map(|()| Meeting { role: Role::Alone, is_cut_off })
     }
 }
 
 /// `volumes` is the key of what this rank needs served, if anything.
-pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Role> {
-    let cut_off = || namespace::enter_user(isolation).map(|()| Role::Alone { is_cut_off: true });
+pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Meeting> {
+    let Some(group) = Group::of_this_process(isolation) else { return Meeting::alone(isolation, false) };
     let has_user_namespace = namespace::needs_user_namespace(isolation);
-    let group = Group::of_this_process(isolation).filter(|_| has_user_namespace || volumes.is_some());
-    let Some(group) = group else { return Role::alone(isolation) };
-    if isolation.sharing == Some(false) {
-        return cut_off();
+    if isolation.sharing == Some(false) || (!has_user_namespace && volumes.is_none()) {
+        return Meeting::alone(isolation, has_user_namespace || isolation.pid);
     }
+    let met = |role| Meeting { role, is_cut_off: isolation.pid };
     let greeting = Greeting { volumes: volumes.map(group::on_this_host), rank: group.rank };
     for slot in 0..NAMES {
         let name = format!("gpurun/{:016x}/{slot}", group.key);
@@ -85,14 +87,14 @@ pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Role> {
         loop {
             if let Ok(listener) = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?) {
                 namespace::enter_user(isolation)?;
-                return Ok(Role::Leader(Leader { listener, greeting, size: group.size }));
+                return Ok(met(Role::Leader(Leader { listener, greeting, size: group.size })));
             }
             match call(&name) {
                 Some(usher) if getsockopt(&usher, PeerCredentials)?.uid() != geteuid().as_raw() => break,
                 Some(usher) => {
                     // With no answer, the group has just ended or its leader has failed: start again.
                     if let Some((answer, descriptors)) = greet(usher, greeting) {
-                        return join(answer, descriptors, has_user_namespace, greeting, group.size);
+                        return join(answer, descriptors, has_user_namespace, greeting, group.size).map(met);
                     }
                 }
                 None if Instant::now() > deadline => break,
@@ -102,7 +104,7 @@ pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Role> {
         }
     }
     message::warning("another user holds this step's meeting place, so its ranks share no namespace or image server");
-    cut_off()
+    Meeting::alone(isolation, true)
 }
 
 /// Without blocking, since a stranger's socket may never accept.
@@ -137,7 +139,7 @@ fn join(
     }
     Ok(match answer {
         Answer::Follow => setns(next()?, CloneFlags::CLONE_NEWNS).context(FAILURE).map(|()| Role::Follower)?,
-        Answer::ServeYourself => Role::Alone { is_cut_off: false },
+        Answer::ServeYourself => Role::Alone,
         Answer::Lead => Role::Leader(Leader { listener: next()?.into(), greeting, size }),
     })
 }

@@ -37,12 +37,19 @@ pub struct Settings {
     /// The files that were read.
     #[serde(skip)]
     pub files: Vec<PathBuf>,
+    /// For `doctor`, which runs with the defaults and says why.
+    #[serde(skip)]
+    pub failure: Option<String>,
     /// The configured binds, each with the file that asks for it.
     #[serde(skip)]
     pub default_binds: Vec<(Bind, PathBuf)>,
 }
 
 impl Settings {
+    pub fn after_failure(error: &anyhow::Error) -> Settings {
+        Settings { folders: configuration_folders(), failure: Some(format!("{error:#}")), ..Settings::default() }
+    }
+
     /// `chosen` is `--config`: a `.toml` file in place of the site's, or else an `apptainer.conf`.
     pub fn load(chosen: Option<PathBuf>) -> Result<Settings> {
         let folders = configuration_folders();
