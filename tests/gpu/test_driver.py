@@ -63,8 +63,9 @@ class Driver(GpuTest):
         (libc,) = Path("sandbox").rglob("libc.so.6")
         for name in ["libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"]:
             shutil.copy(Path("/", *libc.parent.parts[1:], name), libc.parent)
-        self.assertEqual(gpurun("exec", "--writable", "sandbox", "/scif/apps/probe/bin/probe").stdout, WORKS)
-        self.assertEqual(gpurun("exec", "--app", "probe", "sandbox", "probe").stdout, WORKS)
+        for flags in [["--writable"], ["--writable", "--fakeroot"], ["--app", "probe"]]:
+            with self.subTest(flags):
+                self.assertEqual(gpurun("exec", *flags, "sandbox", "/scif/apps/probe/bin/probe").stdout, WORKS)
 
     def test_the_gpu_works_in_an_instance(self):
         name = f"gpu{os.getpid()}"

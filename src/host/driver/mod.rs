@@ -82,11 +82,7 @@ impl Driver {
     fn at(place: Place, libcuda: &Path, module: Option<String>, host: &HostLibraries) -> Driver {
         let version = module.or_else(|| version_in_name(libcuda).map(str::to_owned));
         let directory = libcuda.parent().unwrap_or(&place.directory).to_owned();
-        let mut libraries = parts::libraries(&[&directory, &place.directory], version.as_deref(), host);
-        if let Some(libcuda) = libraries.iter_mut().find(|library| library.has_name("libcuda.so.1")) {
-            // Triton and others link against this name at run time.
-            libcuda.add_name("libcuda.so".into());
-        }
+        let libraries = parts::libraries(&[&directory, &place.directory], version.as_deref(), host);
         Driver { version, prefixes: place.prefixes(), origin: place.origin, directory, libraries }
     }
 

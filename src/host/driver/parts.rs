@@ -1,6 +1,6 @@
 //! Which files make up the driver.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
@@ -24,6 +24,8 @@ const FOREIGN_PREFIXES: [&str; 10] = [
     "libnvidia-wfb",
     "libnvidia-container",
 ];
+/// Triton links against it at run time, so it comes even where the host has no such link.
+const LIBCUDA_LINK: &str = "libcuda.so";
 const SYSTEM_PROGRAMS: &str = "/usr/bin";
 const MAIN_PROGRAM: &str = "nvidia-smi";
 const OTHER_PROGRAMS: [&str; 6] = [
@@ -69,14 +71,20 @@ pub fn libraries(homes: &[&Path], version: Option<&str>, host: &HostLibraries) -
     let home_count = directories.len();
     // Debian spreads the driver over several folders.
     let cached = host.cached(|name| has_prefix(name, &OWN_PREFIXES));
-    directories.extend(cached.iter().filter_map(|path| Some(path.parent()?.to_owned())));
+    directories.extend(
+        cached.iter().filter_map(|path| path.parent()).collect::<BTreeSet<_>>().into_iter().map(Path::to_owned),
+    );
 
     let mut listed = Vec::new();
     let mut found = BTreeMap::new();
+    let mut link_names = BTreeSet::from([LIBCUDA_LINK.into()]);
     for (index, directory) in directories.iter().enumerate() {
         let Some(real) = directory.canonicalize().ok().filter(|real| !listed.contains(real)) else { continue };
         for entry in std::fs::read_dir(&real).into_iter().flatten().flatten() {
             let name = entry.file_name();
+            if name.as_encoded_bytes().ends_with(b".so") {
+                link_names.insert(name.clone());
+            }
             let belongs = match version_in_name(name.as_ref()) {
                 Some(named) => Some(named) == version,
                 // A link of this kind may lead to another version.
@@ -100,6 +108,13 @@ pub fn libraries(homes: &[&Path], version: Option<&str>, host: &HostLibraries) -
         taken.extend(library.names.iter().cloned());
         is_new || version_in_name(&library.path).is_some()
     });
+    // Programs link against the public libraries, and some open them by that name. The rest have no SONAME of their own.
+    for library in libraries.iter_mut().filter(|library| library.names.len() > 1 || library.has_name("libcuda.so.1")) {
+        let stem = library.names[0].to_str().and_then(|name| name.split_once(".so"));
+        if let Some(name) = stem.and_then(|(stem, _)| link_names.take(OsStr::new(&format!("{stem}.so")))) {
+            library.add_name(name);
+        }
+    }
     libraries
 }
 
@@ -120,12 +135,13 @@ fn has_prefix(name: &OsStr, prefixes: &[&str]) -> bool {
 fn has_own_numbers(name: &OsStr) -> bool {
     let Some((stem, numbers)) = name.to_str().and_then(|name| name.split_once(".so")) else { return false };
     let is_nvidia = has_prefix(name, &OWN_PREFIXES) || stem.ends_with("_nvidia");
-    is_nvidia && name != "libcuda.so" && numbers.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit())
+    is_nvidia && name != LIBCUDA_LINK && numbers.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit())
 }
 
 impl Driver {
     pub fn parts(&self) -> Parts {
-        let weights = self.prefixes.iter().map(|prefix| prefix.join(OPTIX_WEIGHTS)).find(|path| path.is_file());
+        let shared = self.prefixes.iter().map(|prefix| prefix.join(OPTIX_WEIGHTS));
+        let weights = shared.chain([self.directory.join("nvoptix.bin")]).find(|path| path.is_file());
         let sockets = SOCKETS.map(PathBuf::from).into_iter().filter(|socket| socket.exists());
         let data = weights.map(|weights| (weights, Path::new("/usr").join(OPTIX_WEIGHTS))).into_iter();
         Parts {

@@ -72,10 +72,11 @@ fn only_nvidias_libraries_come_each_under_all_its_names() {
     for (file, soname) in files {
         node.add_library(&format!("local/nvidia/lib64/{file}"), soname, "host", &[]);
     }
+    node.link("local/nvidia/lib64/libnvidia-ml.so", "libnvidia-ml.so.1");
     node.run("gpurun $GLIBC ls /.singularity.d/libs | sed s/550.54.15/V/ | LC_ALL=C sort | xargs").prints(
-        "libcuda.so libcuda.so.1 libcuda.so.V libnvidia-egl-gbm.so.1 libnvidia-egl-gbm.so.1.1.1 libnvidia-ml.so.1 \
-         libnvidia-ml.so.V libnvidia-newpart.so.4 libnvidia-newpart.so.V libnvidia-ptxjitcompiler.so.1 \
-         libnvidia-ptxjitcompiler.so.V libvdpau_nvidia.so.1 libvdpau_nvidia.so.V\n",
+        "libcuda.so libcuda.so.1 libcuda.so.V libnvidia-egl-gbm.so.1 libnvidia-egl-gbm.so.1.1.1 libnvidia-ml.so \
+         libnvidia-ml.so.1 libnvidia-ml.so.V libnvidia-newpart.so.4 libnvidia-newpart.so.V \
+         libnvidia-ptxjitcompiler.so.1 libnvidia-ptxjitcompiler.so.V libvdpau_nvidia.so.1 libvdpau_nvidia.so.V\n",
     );
     node.run("gpurun $GLIBC sh -c 'echo >>/.singularity.d/libs/libcuda.so'").stderr_has("Read-only file system");
 }
