@@ -89,6 +89,8 @@ impl Shell {
                 let file = integer(operand).and_then(|number| self.descriptor(number.try_into().ok()?).ok());
                 file.is_some_and(|file| isatty(&*file) == Ok(true))
             }
+            // Spack and Lmod learn their shell's name from this link if it is there, and else from `$BASH` or `ps`.
+            _ if operand == format!("/proc/{}/exe", self.children.shell_pid).as_bytes() => false,
             b'h' | b'L' => path.is_symlink(),
             b'r' => access(path, AccessFlags::R_OK).is_ok(),
             b'w' => access(path, AccessFlags::W_OK).is_ok(),

@@ -92,6 +92,10 @@ impl Shell {
         let Some(allowance) = (self.children.allowance / shares).checked_sub(1) else {
             return Err(self.give_up("too many processes are running at once"));
         };
+        if self.powers == Powers::All {
+            // Scripts ask `ps` which shell they are in. The job's exec changes the name again.
+            let _ = nix::sys::prctl::set_name(c"bash");
+        }
         let child = process::spawn(|| {
             process::set_ignored(Signal::SIGPIPE, false);
             self.descriptors.forget_replaced();

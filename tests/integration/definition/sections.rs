@@ -108,7 +108,7 @@ fn a_failing_script_names_its_section_and_leaves_the_old_image() {
     scratch.write("x.sif", "old");
     for section in ["pre", "setup", "post", "test"] {
         define(&scratch, &format!("%{section}\n  exit 7"));
-        build(&scratch, "--force").exits(255).stderr_has(&format!("x.def: line 3: %{section} failed with status 7"));
+        build(&scratch, "--force").exits(255).stderr_has(format!("x.def: line 3: %{section} failed with status 7"));
         assert_eq!(scratch.read("x.sif"), "old");
     }
     build(&scratch, "--force --notest").succeeds();

@@ -58,3 +58,22 @@ fn values_need_not_be_utf_8() {
     let outcome = with_script(&scratch, b"x='\xff\xfe.'; export A=${x%.}", r#"sh -c 'printf %s "$A"'"#);
     assert_eq!(outcome.stdout_bytes, b"\xff\xfe");
 }
+
+#[test]
+fn scripts_that_ask_which_shell_runs_them_hear_bash() {
+    require!(Fixtures);
+    let script = "[ -f /proc/$$/exe ] || export A=${BASH##*/} B=$(cat /proc/$$/comm)";
+    with_script(&Scratch::new(), script, "sh -c 'show A B; cat /proc/$$/comm'").prints("A=<bash>\nB=<bash>\nsh\n");
+}
+
+#[test]
+fn lmods_own_scripts_load_a_module() {
+    require!(Program("/usr/share/lmod/lmod/libexec/lmod"));
+    let scratch = Scratch::new();
+    scratch.write("modules/probe.lua", "setenv('PROBE', 'a \"b\"'); prepend_path('PATH', '/probe/bin')");
+    let script = ". /usr/share/lmod/lmod/init/profile; module use $PWD/modules; module load probe";
+    scratch.write("root/.singularity.d/env/90-environment.sh", script);
+    let line = r#"for name in bin lib lib64; do ln -s usr/$name root/$name; done
+        gpurun -B /usr,/etc/alternatives root bash -c 'echo "$PROBE ${PATH%%:*}"; module unload probe; echo "<$PROBE>"'"#;
+    scratch.bash(line).run().prints("a \"b\" /probe/bin\n<>\n");
+}

@@ -78,6 +78,14 @@ fn scripts_leave_the_jobs_descriptors_directory_input_and_signals_alone() {
 }
 
 #[test]
+fn the_standard_scripts_start_no_process() {
+    require!(Fixtures);
+    // The first process of a new PID namespace is 1, and each fork takes the next number.
+    let line = "gpurun --pid --no-init --env 'A=$PATH' $IMG/docker.sif sh -c 'readlink /proc/self; :'";
+    Scratch::new().bash(line).run().prints("2\n");
+}
+
+#[test]
 fn exit_ends_the_launch_and_exec_replaces_the_command_but_a_failure_is_ignored() {
     require!(Fixtures);
     let scratch = Scratch::new();
