@@ -109,7 +109,11 @@ impl Recipe {
                 .iter()
                 .map(|path| set(b"PATH", &[b"$PATH:", path.as_os_str().as_bytes()].concat(), "the host's tools")),
         );
-        lines.extend(self.overrides.iter().map(|(name, given)| set(name, &given.value, &given.origin)));
+        lines.extend(
+            self.overrides.iter().map(|(name, given)| {
+                set(name, if is_secret(name) { b"(hidden)" } else { &given.value }, &given.origin)
+            }),
+        );
         lines.iter().map(crate::message::printable).collect()
     }
 
@@ -151,13 +155,20 @@ impl Recipe {
         for directory in &host.path {
             append_missing(variables.entry(b"PATH".into()).or_default(), directory.as_os_str().as_bytes());
         }
-        if host.has_libraries {
+        let is_emptied = self.overrides.get(&b"LD_LIBRARY_PATH"[..]).is_some_and(|given| given.value.is_empty());
+        if host.has_libraries && !is_emptied {
             // An empty entry stands for the current directory, which nobody meant to search.
             let search_path = variables.entry(b"LD_LIBRARY_PATH".into()).or_default();
             let others = directories(search_path).filter(|directory| !directory.is_empty() && *directory != LIBRARIES);
             *search_path = [LIBRARIES].into_iter().chain(others).collect::<Vec<_>>().join(&b':');
         }
     }
+}
+
+/// The plan is also printed by `--verbose`, and so ends up in logs.
+fn is_secret(name: &[u8]) -> bool {
+    let name = name.to_ascii_uppercase();
+    name.split(|&byte| byte == b'_').any(|word| matches!(word, b"PASSWORD" | b"TOKEN" | b"SECRET" | b"KEY"))
 }
 
 fn directories(search_path: &[u8]) -> impl Iterator<Item = &[u8]> {

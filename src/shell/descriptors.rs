@@ -119,9 +119,11 @@ impl Shell {
     }
 
     pub(super) fn read_all(&self, file: &File) -> io::Result<Bytes> {
+        // Polling a file of the image would cost a request to its server, and it never makes us wait.
+        let may_block = !file.metadata()?.is_file();
         let (mut all, mut buffer) = (Bytes::new(), vec![0; 16 << 10]);
         while all.len() <= TEXT_BYTES {
-            match self.read_some(file, &mut buffer)? {
+            match if may_block { self.read_some(file, &mut buffer) } else { (&mut &*file).read(&mut buffer) }? {
                 0 => return Ok(all),
                 count => all.extend_from_slice(&buffer[..count]),
             }

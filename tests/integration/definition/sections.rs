@@ -3,6 +3,8 @@
 use nix::sys::signal::Signal;
 
 use super::{build, define};
+use crate::host::node::{Node, require_node};
+use crate::store::registry::Registry;
 use crate::support::*;
 
 const EVERY_SECTION: &str = r#"%setup
@@ -74,6 +76,34 @@ fn archives_and_layouts_bootstrap_and_keep_their_settings() {
 }
 
 #[test]
+fn registries_bootstrap_and_their_credentials_stay_out_of_post() {
+    require!(Fixtures, Apptainer, Program("docker-registry"), Program("skopeo"));
+    let scratch = Scratch::new();
+    let registry = Registry::start(&scratch);
+    registry.push_fixture();
+    let address = registry.address();
+    scratch
+        .bash(format!("$REAL_APPTAINER -s push --no-https -U $IMG/docker.sif oras://{address}/sif:1"))
+        .run()
+        .succeeds();
+    for header in [format!("docker\nRegistry: {address}\nFrom: app:1"), format!("oras\nFrom: {address}/sif:1")] {
+        scratch.write("x.def", format!("Bootstrap: {header}\n%post\nenv\n%test\nenv"));
+        let line = "DOCKER_USERNAME=me APPTAINER_DOCKER_PASSWORD=secret gpurun build -F --no-https x.sif x.def";
+        scratch.bash(line).run().succeeds().stdout_has("DOCKER_VAR=from-docker").stdout_lacks("secret");
+    }
+}
+
+#[test]
+fn nv_lends_the_driver_to_post_and_leaves_none_of_it_in_the_image() {
+    require_node!();
+    let node = Node::with_gpus(1);
+    define(&node.scratch, "%post\nls /.singularity.d/libs | grep -x libcuda.so.1 || echo none");
+    let script = "gpurun build -s without x.def; gpurun build -s --nv with x.def
+        diff <(cd without; find . | sort) <(cd with; find . | sort)";
+    node.run(script).prints("none\nlibcuda.so.1\n");
+}
+
+#[test]
 fn a_derived_image_adds_to_the_environment_and_keeps_the_bases_labels_unless_forced() {
     require!(Fixtures);
     let scratch = Scratch::new();
@@ -125,9 +155,9 @@ fn binds_serve_the_build_and_leave_no_trace_and_job_settings_do_not_apply() {
     scratch.write("cache/file", "bound\n");
     define(&scratch, "%post\ncat '/new place/cache/file' /mnt/file; touch /kept\n%test\ncat /mnt/file; ! touch /kept");
     let script = "APPTAINER_OVERLAY=missing APPTAINER_WRITABLE_TMPFS=1 APPTAINER_BIND=cache/file:/mnt/file \
-            gpurun build --nv -B 'cache:/new place/cache' --sandbox box x.def
-        ls -A box/mnt box/.singularity.d/libs; ls box | grep -E 'new|kept'";
-    scratch.bash(script).run().prints("bound\nbound\nbound\nbox/.singularity.d/libs:\n\nbox/mnt:\nkept\n");
+            gpurun build -B 'cache:/new place/cache' --sandbox box x.def
+        ls -A box/mnt; ls box | grep -E 'new|kept'";
+    scratch.bash(script).run().prints("bound\nbound\nbound\nkept\n");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Which variables reach the command. The recorded cases of `conformance` cover Singularity's own rules.
 
 use super::with_script;
+use crate::host::node::{Node, require_node};
 use crate::support::*;
 
 #[test]
@@ -99,4 +100,21 @@ fn the_whole_environment_equals_apptainers() {
             |runtime: &str| scratch.bash(format!("{runtime} {words} env | grep -Ev '^(_|GPURUN_.*)=' | sort")).run();
         variables("$RT").prints(&variables("$REAL_APPTAINER").stdout_has("PATH=").stdout);
     }
+}
+
+#[test]
+fn a_dry_run_names_each_overrides_origin_and_hides_secrets() {
+    require!(Fixtures);
+    let line = "APPTAINERENV_HF_TOKEN=private gpurun --dry-run --env A=1 $IMG/plain.sif true";
+    let outcome = Scratch::new().bash(line).run();
+    outcome.stdout_has("A=1  (--env)").stdout_has("(APPTAINERENV_HF_TOKEN)").stdout_lacks("private");
+}
+
+#[test]
+fn the_drivers_folder_leads_the_library_path_unless_the_user_empties_that() {
+    require_node!();
+    let script = "gpurun $IMG/def.sif show LD_LIBRARY_PATH; gpurun $IMG/rootfs show LD_LIBRARY_PATH
+        for value in /mine ''; do gpurun --env LD_LIBRARY_PATH=$value $IMG/def.sif show LD_LIBRARY_PATH; done";
+    let values = ["/.singularity.d/libs:/opt/def/lib", "/.singularity.d/libs", "/.singularity.d/libs:/mine", ""];
+    Node::with_gpus(1).run(script).prints(values.map(|value| format!("LD_LIBRARY_PATH=<{value}>\n")).concat());
 }
