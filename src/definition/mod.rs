@@ -82,7 +82,9 @@ pub fn is_definition(source: &Path) -> bool {
     let mut start = Vec::new();
     let is_read = std::fs::File::open(source).and_then(|file| file.take(4096).read_to_end(&mut start)).is_ok();
     let is_foreign = start.starts_with(b"version https://git-lfs") || start.trim_ascii_start().starts_with(b"<");
-    is_read && !start.is_empty() && !start.contains(&0) && !is_foreign
+    // UTF-16 is let through, to be told that it is not UTF-8.
+    let is_text = !start.contains(&0) || matches!(start[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+    is_read && !start.is_empty() && is_text && !is_foreign
 }
 
 pub fn build(

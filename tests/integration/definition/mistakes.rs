@@ -42,6 +42,8 @@ fn a_wrong_definition_gets_its_line_and_cause_before_anything_runs() {
         build(&scratch, "").exits(255).stdout_is("").stderr_has("x.def: line").stderr_has(cause);
         assert!(!scratch.path("x.sif").exists());
     }
+    scratch.write("x.def", b"\xff\xfeB\0o\0");
+    build(&scratch, "").exits(255).stderr_has("x.def: line 1: not UTF-8 text");
 }
 
 #[test]

@@ -63,7 +63,7 @@ fn values_need_not_be_utf_8() {
 fn scripts_that_ask_which_shell_runs_them_hear_bash() {
     require!(Fixtures);
     let script = "[ -f /proc/$$/exe ] || export A=${BASH##*/} B=$(cat /proc/$$/comm)";
-    with_script(&Scratch::new(), script, "sh -c 'show A B; cat /proc/$$/comm'").prints("A=<bash>\nB=<bash>\nsh\n");
+    with_script(&Scratch::new(), script, "sh -c 'show A B; cat /proc/$$/comm; :'").prints("A=<bash>\nB=<bash>\nsh\n");
 }
 
 #[test]
