@@ -45,6 +45,7 @@ pub enum Cause {
     CompilerNewerThanDriver,
     MissingLibrary,
     Unreadable,
+    UnknownToolkit,
     UnknownGpu,
     Ambiguous,
     Remark,

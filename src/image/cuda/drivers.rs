@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::files::{Files, Found, folder_of, name_of};
+use super::loader::{Loader, Search};
 use super::variables::Variables;
-use super::{DriverCopy, DriverKind, Support, labels, libraries};
+use super::{DriverCopy, DriverKind, Remark, Support, labels, libraries};
 use crate::format::elf::Elf;
 
 pub const SONAME: &str = "libcuda.so.1";
 const NOTE_SECTION: &str = ".note.cuda.fwd_compatibility";
 /// The parts of the driver that libcuda opens by a short soname. It names the others by their full version.
 const COMPANIONS: &[&str] = &["libnvidia-ptxjitcompiler.so.1", "libnvidia-nvvm.so.4", "libcudadebugger.so.1"];
+const NEEDED_BY_DRIVER: &[&str] = &["libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"];
 const COPY_LIMIT: usize = 32;
 
 /// `paths` are names of `libcuda`. Those that lead to one file make one copy.
@@ -22,6 +24,15 @@ pub fn examine<'a>(files: &Files, variables: &Variables, paths: impl Iterator<It
     }
     let copies = by_file.into_values().take(COPY_LIMIT);
     copies.map(|(file, is_loadable)| examine_copy(files, variables, file, is_loadable)).collect()
+}
+
+/// Images that were put together by hand often have only the parts of glibc that their own programs link.
+pub fn unmet_needs(files: &Files, loader: &Loader) -> Option<Remark> {
+    let find = |name: &str| loader.find(files, name.as_ref(), &Search::default());
+    let (libc, _) = find("libc.so.6")?;
+    let missing: Vec<&str> = NEEDED_BY_DRIVER.iter().copied().filter(|name| find(name).is_none()).collect();
+    let text = format!("the driver needs {} beside libc, or it fails to load (35)", missing.join(", "));
+    (!missing.is_empty()).then_some(Remark { file: libc, text })
 }
 
 fn examine_copy(files: &Files, variables: &Variables, file: Found, is_loadable: bool) -> DriverCopy {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::files::{Files, Found, folder_of, name_of, nearness};
+use super::files::{Files, Found, name_of, nearness};
 use super::loader::Search;
 use super::programs::{Binary, Closure};
 use super::{CompilerKind, Depth, Inspector, MissingLibrary, Remark, Toolkit, User, UserKind, libraries};
@@ -188,9 +188,10 @@ impl Installation {
         }
     }
 
-    /// The compilers of this kind in the nearest folder that has any. Triton's are PyTorch's alone.
+    /// The compilers of this kind in the nearest folder that has any. PyTorch brings its own, and no other uses them.
     fn compiler_files(&self, inspector: &Inspector, kind: CompilerKind, toolkit: Option<&Toolkit>) -> Vec<Found> {
-        let triton = self.packages.join("triton");
+        let is_pytorchs =
+            |path: &Path| ["triton", "torch"].iter().any(|name| path.starts_with(self.packages.join(name)));
         let is_same_major = |path: &&PathBuf| {
             let major = libraries::version(name_of(path)).split('.').next().and_then(|major| major.parse().ok());
             toolkit.is_none_or(|toolkit| major == Some(toolkit.major))
@@ -198,7 +199,7 @@ impl Installation {
         let paths: Vec<&PathBuf> = match kind {
             CompilerKind::Nvrtc => inspector.survey.named(libraries::is_nvrtc).filter(is_same_major).collect(),
             CompilerKind::Ptxas => {
-                let is_used = |path: &&PathBuf| path.starts_with(&triton) == (self.name == "PyTorch");
+                let is_used = |path: &&PathBuf| is_pytorchs(path) == (self.name == "PyTorch");
                 inspector.survey.ptxas.iter().filter(is_used).collect()
             }
         };
@@ -206,7 +207,7 @@ impl Installation {
         let best = paths.clone().map(|path| nearness(path, &self.packages)).max();
         let nearest = paths.filter(|path| Some(nearness(path, &self.packages)) == best);
         let mut found: Vec<Found> = nearest.filter_map(|path| inspector.files.file(path)).collect();
-        found.sort_by(|left, right| (folder_of(&left.path), &left.path).cmp(&(folder_of(&right.path), &right.path)));
+        found.sort_by(|left, right| left.path.cmp(&right.path));
         found.dedup_by_key(|file| file.node);
         found
     }

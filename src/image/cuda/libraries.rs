@@ -45,7 +45,7 @@ pub fn stem(name: &str) -> Option<&str> {
         return None;
     }
     let is_hash = |text: &str| text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    Some(stem.rsplit_once('-').filter(|(_, hash)| is_hash(hash)).map_or(stem, |(stem, _)| stem))
+    Some(stem.rsplit_once(['-', '.']).filter(|(_, hash)| is_hash(hash)).map_or(stem, |(stem, _)| stem))
 }
 
 /// What follows `.so.`.
@@ -92,6 +92,7 @@ mod tests {
         let cases = [
             ("libcudart.so.12.4.127", Some("cudart")),
             ("libcudart-d0da41ae.so.11.0", Some("cudart")),
+            ("libcudart.45e7f3ed.so.13", Some("cudart")),
             ("libnvrtc-builtins.so.13.2", Some("nvrtc-builtins")),
             ("libcuda.so", Some("cuda")),
             ("libcudart.so.12.bak", None),

@@ -240,7 +240,7 @@ impl<'a> Closure<'a> {
                 self.add_vendor_library(&dependency);
                 continue;
             }
-            let is_skipped = *is_optional || *depth != Depth::Full && is_from_distribution(&file.path);
+            let is_skipped = *is_optional || *depth != Depth::Full && is_packaged(&file.path);
             let binary = files.contents(file).filter(|_| !is_skipped).and_then(|it| Binary::open(&file.path, it));
             if let Some(binary) = binary {
                 self.add(&file.path, &Binary { is_program: false, ..binary }, search);
@@ -300,6 +300,12 @@ impl<'a> Closure<'a> {
         }
         Some(self.user)
     }
+}
+
+/// Whether a library lies where only the distribution's packages put theirs.
+fn is_packaged(library: &Path) -> bool {
+    let is_theirs = |folder: &Path| name_of(folder).ends_with("-linux-gnu") || name_of(folder) == "lib64";
+    is_from_distribution(library) && library.ancestors().any(is_theirs)
 }
 
 impl User {

@@ -275,6 +275,9 @@ impl<'a> Inspector<'a> {
                 facts.toolkits.push(toolkit.clone());
             }
         }
+        if self.depth == Depth::Full && !facts.users.is_empty() {
+            facts.remarks.extend(drivers::unmet_needs(&self.files, &self.loader));
+        }
         facts.damage = self.files.damage();
         if self.survey.is_cut_short {
             facts.damage.push(Remark { file: "/".into(), text: "the image has too many files to look at all".into() });

@@ -94,7 +94,7 @@ pub fn judge(facts: &Facts, target: &Target) -> Judgement {
 pub fn could_run(toolkit: &Toolkit, facts: &Facts, target: &Target) -> bool {
     let user = User { kind: UserKind::Toolkit, toolkit: Some(toolkit.clone()), ..User::default() };
     let alone = Facts { users: vec![user], drivers: facts.drivers.clone(), ..Facts::default() };
-    !judge(&alone, target).reasons.iter().any(|it| it.cause == Cause::DriverTooOld && it.severity == Severity::Failure)
+    !judge(&alone, target).reasons.iter().any(is_driver_too_old)
 }
 
 fn of_user(user: &User, node: Node) -> Vec<Reason> {
@@ -102,7 +102,15 @@ fn of_user(user: &User, node: Node) -> Vec<Reason> {
     reasons.extend(user.kernels.iter().filter_map(|kernels| kernels::reason(kernels, node)));
     reasons.extend(compilers::reasons(user, node));
     reasons.extend(user.damage.iter().map(|damage| unreadable(Severity::Unknown, damage)));
+    // A runtime that does not start hides whatever else the driver is too old for.
+    if reasons.iter().any(is_driver_too_old) {
+        reasons.retain(|reason| is_driver_too_old(reason) || !reason.cause.is_lifted_by_newer_driver());
+    }
     reasons
+}
+
+fn is_driver_too_old(reason: &Reason) -> bool {
+    reason.cause == Cause::DriverTooOld && reason.severity == Severity::Failure
 }
 
 fn of_users(facts: &Facts, node: Node) -> Vec<Reason> {

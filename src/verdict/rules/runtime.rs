@@ -19,7 +19,7 @@ pub fn reasons(user: &User, node: Node) -> Vec<Reason> {
                 if user.kernels.is_empty() { "neither its toolkit nor its kernel code" } else { "no toolkit version" };
             let reason = Reason::new(
                 Severity::Unknown,
-                Cause::Unreadable,
+                Cause::UnknownToolkit,
                 format!("{} uses CUDA, but {what} can be read", user.name),
             );
             reasons.push(reason.file(&user.file).remedy("try it in a short job"));

@@ -76,8 +76,8 @@ fn missing_kernels_refuse_only_the_program_that_lacks_them() {
     let root = with_commands(&scratch);
     root.pytorch(PACKAGES, "12.4", real("12.0-sm_80"))
         .compile("bin/solver", with_kernels(real("12.0-sm_80")))
-        .compile("usr/local/lib/libvision.so", with_kernels(real("12.0-sm_80")))
-        .compile("bin/viewer", Binary { flags: &["-Wl,-rpath,/usr/local/lib"], ..needing(&["libvision.so"]) });
+        .compile("usr/lib/libvision.so", with_kernels(real("12.0-sm_80")))
+        .compile("bin/viewer", needing(&["libvision.so"]));
     let outside = scratch.copy(root.path("bin/solver"), "outside");
     let cases = [
         ("solver", "refuses"),

@@ -4,6 +4,7 @@ mod damage;
 mod examples;
 mod frameworks;
 mod gate;
+mod launch;
 mod output;
 mod programs;
 mod root;
