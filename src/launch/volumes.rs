@@ -86,7 +86,7 @@ impl Volumes {
         let count = exports.len();
         let mut server = None;
         if count > 0 || companion.is_some() {
-            let started = Server::start(exports, &[], settings, companion);
+            let started = Server::start(exports, settings, companion);
             server =
                 Some(started.map_err(|error| {
                     anyhow!("{error:#}\nhint: it needs a process and a few threads; see `ulimit -u`")

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use nix::errno::Errno;
 
-use super::protocol::{Body, Node, Operation, ROOT, Request, feature};
+use super::protocol::{Body, Node, Operation, ROOT, Request, feature, node_id, node_number};
 use super::stubs::Stubbed;
 use crate::format::squashfs::read::{Piece, Squashfs};
 use crate::format::tree::{Entry, Kind, NodeId, Tree};
@@ -27,6 +27,11 @@ const WANTED: u32 = feature::ASYNC_READ
 /// `.` and `..` take the first positions of a listing.
 const DOTS: [&str; 2] = [".", ".."];
 
+/// Attributes in a listing save `ls -l` a request per file, but cost `find` an inode per file that it never looks at.
+/// So each lookup of a file pays for the attributes of about as many as take the same time.
+const CREDIT_PER_LOOKUP: u32 = 16;
+const MOST_CREDIT: u32 = 2048;
+
 pub struct Filesystem {
     pub tree: Stubbed,
     /// The same tree where it is SquashFS, whose blocks go to the kernel without a copy.
@@ -36,6 +41,8 @@ pub struct Filesystem {
     /// Every file is the caller's: overlayfs cannot copy up one whose owner is not mapped.
     pub owner: (u32, u32),
     pub features: AtomicU32,
+    /// For how many more files a listing brings attributes along.
+    pub credit: AtomicU32,
 }
 
 #[derive(Default)]
@@ -62,7 +69,7 @@ pub type Witness<'a> = &'a mut dyn FnMut(u64, &OsStr, &Node);
 
 impl Filesystem {
     pub fn answer(&self, request: &Request, reply: &mut Reply, witness: Witness) -> Result<(), Failure> {
-        let id = if request.node == ROOT { self.tree.root() } else { request.node.wrapping_sub(ROOT + 1) };
+        let id = if request.node == ROOT { self.tree.root() } else { node_id(request.node) };
         let body = &mut reply.body;
         // The kernel remembers `ENOSYS`, and does not ask again.
         let needless = Err(Failure::Refused(Errno::ENOSYS));
@@ -75,6 +82,11 @@ impl Filesystem {
             Operation::Lookup(name) => {
                 let node = self.tree.lookup(id, name)?.map(|child| self.node(child)).transpose()?;
                 node.iter().for_each(|node| witness(request.node, name, node));
+                if node.as_ref().is_some_and(|node| node.attributes.kind != Kind::Directory) {
+                    let _ = self
+                        .credit
+                        .fetch_update(Relaxed, Relaxed, |credit| Some((credit + CREDIT_PER_LOOKUP).min(MOST_CREDIT)));
+                }
                 body.entry(node.as_ref());
             }
             Operation::GetAttributes => body.attributes(&self.node(id)?),
@@ -114,7 +126,7 @@ impl Filesystem {
     }
 
     fn number(&self, id: NodeId) -> u64 {
-        if id == self.tree.root() { ROOT } else { id + ROOT + 1 }
+        if id == self.tree.root() { ROOT } else { node_number(id) }
     }
 
     fn node(&self, id: NodeId) -> io::Result<Node> {
@@ -147,7 +159,9 @@ impl Filesystem {
             }
             if let Some(witness) = &mut witness {
                 // A damaged inode is listed without attributes, and fails when it is looked up.
-                let node = if is_dot { None } else { self.node(entry.id).ok() };
+                let spend = || self.credit.fetch_update(Relaxed, Relaxed, |credit| credit.checked_sub(1)).is_ok();
+                let is_wanted = !is_dot && (entry.kind == Kind::Directory || spend());
+                let node = is_wanted.then(|| self.node(entry.id).ok()).flatten();
                 node.iter().for_each(|node| witness(self.number(id), entry.name, node));
                 body.entry(node.as_ref());
             }

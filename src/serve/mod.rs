@@ -3,6 +3,7 @@
 mod answers;
 mod complaint;
 mod lifetime;
+mod pool;
 mod prefetch;
 mod process;
 mod protocol;
@@ -12,7 +13,6 @@ mod shelf;
 mod stubs;
 mod upkeep;
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -92,12 +92,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Server {
     /// Opens `/dev/fuse` and detaches the server. Call it in the container's user namespace and the host's mount
     /// namespace. `exports` may be empty.
-    pub fn start(
-        exports: Vec<Export>,
-        _workload: &[OsString],
-        settings: &Settings,
-        companion: Option<Companion>,
-    ) -> Result<Server> {
+    pub fn start(exports: Vec<Export>, settings: &Settings, companion: Option<Companion>) -> Result<Server> {
         let (listener, news) = io::pipe().context("cannot start the image server")?;
         let mut keep = vec![listener.as_raw_fd()];
         keep.extend(companion.iter().flat_map(|companion| &companion.descriptors));

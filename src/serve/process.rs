@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use nix::unistd::{getegid, geteuid};
 
 use super::answers::Filesystem;
 use super::lifetime::{self, Hold};
-use super::prefetch::Prefetcher;
+use super::prefetch::{Blocks, Prefetcher};
 use super::session::{Helpers, Session};
 use super::shelf::DiskShelf;
 use super::stubs::Stubbed;
@@ -55,7 +56,10 @@ impl Opened {
         }
         // The volume explains a SquashFS that did not open.
         let tree = squashfs.clone().map_or_else(|| volume.tree(), |squashfs| Ok(squashfs as _))?;
-        let prefetcher = settings.prefetches().then(|| Prefetcher::new(identity, layer.as_ref()));
+        let image = volume.region().map(|region| region.file.as_raw_fd());
+        let blocks =
+            squashfs.clone().zip(image).map(|(squashfs, image)| Blocks { squashfs, image, shelf: shelf.clone() });
+        let prefetcher = settings.prefetches().then(|| Prefetcher::new(identity, layer.as_ref(), blocks));
         Ok(Opened { export, tree, squashfs, helpers: Helpers { shelf, prefetcher } })
     }
 
@@ -68,6 +72,7 @@ impl Opened {
             size: volume.region().map_or(0, |region| region.length),
             owner: (geteuid().as_raw(), getegid().as_raw()),
             features: 0.into(),
+            credit: 0.into(),
         };
         Session::new(device, volume.path, filesystem, helpers)
     }

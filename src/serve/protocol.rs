@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use nix::errno::Errno;
 
-use crate::format::tree::{Attributes, Kind};
+use crate::format::tree::{Attributes, Kind, NodeId};
 
 pub const ROOT: u64 = 1;
 /// The kernel wants room for a write of `MAX_WRITE`, and never less than 8 KiB.
@@ -30,6 +30,15 @@ pub mod feature {
     pub const MAX_PAGES: u32 = 1 << 22;
     pub const CACHE_SYMLINKS: u32 = 1 << 23;
     pub const NO_OPENDIR: u32 = 1 << 24;
+}
+
+/// The tree's id of any node but the root. The kernel reserves the numbers up to the root's.
+pub fn node_id(number: u64) -> NodeId {
+    number.wrapping_sub(ROOT + 1)
+}
+
+pub fn node_number(id: NodeId) -> u64 {
+    id.wrapping_add(ROOT + 1)
 }
 
 pub struct Request<'a> {

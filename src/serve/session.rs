@@ -1,22 +1,28 @@
-//! The threads that serve one mount. There is one at first, and more as requests overlap.
+//! The threads that serve one mount. There is one at first, and more as the job's CPUs and reads call for them.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
+use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::answers::{Failure, Filesystem, Reply};
 use super::lifetime::{self, Hold};
+use super::pool::Pool;
 use super::prefetch::Prefetcher;
 use super::protocol::{self, Operation, REQUEST_SIZE, Request};
 use super::shelf::DiskShelf;
 use super::{complaint, resources};
 
 const MOST_WORKERS: usize = 12;
+/// While quick requests follow each other closely and a CPU is free, the listener stays awake this long for the next one.
+const SPIN: Duration = Duration::from_micros(60);
 
 /// What makes an export faster, where the settings allow it.
 pub struct Helpers {
@@ -30,8 +36,7 @@ pub struct Session {
     image: PathBuf,
     filesystem: Filesystem,
     hold: Hold,
-    workers: AtomicUsize,
-    busy: AtomicUsize,
+    pool: Pool,
     has_complained: AtomicBool,
 }
 
@@ -44,15 +49,13 @@ impl Session {
             image,
             filesystem,
             hold,
-            workers: 0.into(),
-            busy: 0.into(),
+            pool: Pool::default(),
             has_complained: false.into(),
         })
     }
 
     /// Call it once the device is mounted: until then it cannot be read.
     pub fn add_worker(self: &Arc<Self>) -> io::Result<()> {
-        self.workers.fetch_add(1, Relaxed);
         let session = self.clone();
         resources::spawn("gpurun-serve", move || session.work())
     }
@@ -69,15 +72,47 @@ impl Session {
 
     fn work(self: Arc<Self>) {
         let (mut buffer, mut reply) = (vec![0; REQUEST_SIZE], Reply::default());
+        let mut others_working = self.pool.listen(false);
+        let mut is_in_burst = false;
         loop {
-            match (&self.device).read(&mut buffer) {
-                Ok(length) => {
-                    Request::parse(&buffer[..length]).iter().for_each(|request| self.serve(request, &mut reply))
-                }
-                // `ENOENT` is a request that was withdrawn.
-                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR | libc::EAGAIN)) => {}
-                Err(_) => return self.hold.release(),
+            let idle_since = Instant::now();
+            if is_in_burst && others_working + 1 < resources::cpus() {
+                while !self.has_request() && idle_since.elapsed() < SPIN {}
             }
+            let length = match (&self.device).read(&mut buffer) {
+                Ok(length) => length,
+                // `ENOENT` is a request that was withdrawn.
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR | libc::EAGAIN)) => {
+                    continue;
+                }
+                Err(_) => return self.hold.release(),
+            };
+            let Some(request) = Request::parse(&buffer[..length]) else { continue };
+            let is_slow = matches!(request.operation, Operation::Read { .. }) || self.is_on_slow_storage();
+            is_in_burst = !is_slow && idle_since.elapsed() < 2 * SPIN;
+            if is_slow && self.pool.leave(self.relief()) {
+                // Those that exist go on if no thread can be had.
+                let _ = self.add_worker();
+            }
+            self.serve(&request, &mut reply);
+            if is_slow {
+                self.helpers.shelf.iter().for_each(|shelf| shelf.flush());
+                others_working = self.pool.listen(true);
+            }
+        }
+    }
+
+    fn has_request(&self) -> bool {
+        poll(&mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(0)
+    }
+
+    /// The size of pool to call another listener from, if one would have a CPU to run on or requests are waiting.
+    fn relief(&self) -> Option<usize> {
+        match resources::cpus() {
+            _ if self.is_on_slow_storage() => Some(MOST_WORKERS),
+            1 => None,
+            2 => self.has_request().then_some(2),
+            cpus => Some(cpus.min(MOST_WORKERS)),
         }
     }
 
@@ -86,14 +121,6 @@ impl Session {
             return;
         }
         lifetime::note_activity();
-        let busy = self.busy.fetch_add(1, Relaxed) + 1;
-        if matches!(request.operation, Operation::Read { .. })
-            && busy == self.workers.load(Relaxed)
-            && busy < self.most_workers()
-        {
-            // Those that exist go on if no thread can be had.
-            let _ = self.add_worker();
-        }
         let prefetcher = self.helpers.prefetcher.as_ref();
         let answer = AssertUnwindSafe(|| {
             prefetcher.inspect(|prefetcher| prefetcher.observe(request, self.is_on_slow_storage()));
@@ -115,12 +142,6 @@ impl Session {
         self.send(request.unique, reply, error);
         reply.body.0.clear();
         reply.pieces.clear();
-        self.helpers.shelf.iter().for_each(|shelf| shelf.flush());
-        self.busy.fetch_sub(1, Relaxed);
-    }
-
-    fn most_workers(&self) -> usize {
-        if self.is_on_slow_storage() { MOST_WORKERS } else { (resources::cpus() + 1).min(MOST_WORKERS) }
     }
 
     /// A failed read sends no content at all, since a short one would be taken for the end of the file.

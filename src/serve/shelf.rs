@@ -9,7 +9,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -32,8 +32,8 @@ const BUCKET_SIZE: usize = 16 * SLOT_SIZE;
 const CHECKSUM_SIZE: usize = 8;
 const LARGEST_BLOCK: usize = 1 << 20;
 
-/// A job that decompresses less than this leaves nothing behind.
-const WORTH_KEEPING: usize = 4 << 20;
+/// While another server has the turn to write, this many blocks go by between attempts to get it.
+const BLOCKS_BETWEEN_ATTEMPTS: usize = 64;
 /// Blocks are dropped, not waited for, when the disk falls this far behind.
 const MOST_PENDING: usize = 12 << 20;
 /// Start-up reads less. A job that goes on is streaming data, which it would be slower to copy.
@@ -66,8 +66,8 @@ pub struct DiskShelf {
 struct Pending {
     blocks: Vec<Block>,
     bytes: usize,
-    is_worth_keeping: bool,
-    is_closed: bool,
+    /// How many of the next blocks to drop.
+    skipped: usize,
 }
 
 #[derive(Default)]
@@ -98,31 +98,41 @@ impl DiskShelf {
         }
     }
 
+    fn found(&self) -> Option<&File> {
+        self.found.get_or_init(|| self.open_file(&self.open_folder().ok()?, false).ok()).as_ref()
+    }
+
+    /// The only descriptor that taking and offering use.
+    pub fn descriptor(&self) -> Option<RawFd> {
+        self.found().map(File::as_raw_fd)
+    }
+
     /// Writes what has been offered. A worker calls it after it has sent its reply.
     pub fn flush(&self) {
         let Ok(mut writing) = self.writing.try_lock() else { return };
         loop {
-            let blocks = match &mut *lock(&self.pending) {
-                Pending { is_worth_keeping: true, blocks, .. } if !blocks.is_empty() => std::mem::take(blocks),
-                _ => return,
-            };
+            let blocks = std::mem::take(&mut lock(&self.pending).blocks);
+            if blocks.is_empty() {
+                return;
+            }
             let outcome = blocks.iter().try_for_each(|block| self.write(&mut writing, block));
             let mut pending = lock(&self.pending);
             pending.bytes -= blocks.iter().map(|(_, block)| block.len()).sum::<usize>();
             if let Err(error) = outcome {
                 writing.turn = None;
-                // While another server has the turn, this one tries again after each further batch.
-                *pending = Pending { is_closed: error.kind() != io::ErrorKind::WouldBlock, ..Pending::default() };
+                let skipped =
+                    if error.kind() == io::ErrorKind::WouldBlock { BLOCKS_BETWEEN_ATTEMPTS } else { usize::MAX };
+                *pending = Pending { skipped, ..Pending::default() };
             }
         }
     }
 
-    /// Gives up the turn to write, and the memory of blocks that still wait.
+    /// Gives up the turn to write.
     pub fn rest(&self) {
-        let Ok(mut writing) = self.writing.try_lock() else { return };
-        writing.turn = None;
-        let mut pending = lock(&self.pending);
-        (pending.blocks, pending.bytes) = (Vec::new(), 0);
+        self.flush();
+        if let Ok(mut writing) = self.writing.try_lock() {
+            writing.turn = None;
+        }
     }
 
     fn write(&self, writing: &mut Writing, (position, block): &Block) -> io::Result<()> {
@@ -221,7 +231,7 @@ impl DiskShelf {
 
 impl Shelf for DiskShelf {
     fn take(&self, position: u64) -> Option<Vec<u8>> {
-        let file = self.found.get_or_init(|| self.open_file(&self.open_folder().ok()?, false).ok()).as_ref()?;
+        let file = self.found()?;
         let slot = read_slots(file, position).ok()?.into_iter().find(|slot| slot.names(position))?;
         let length = Some(slot.length as usize).filter(|length| (1..=LARGEST_BLOCK).contains(length))?;
         let mut block = vec![0; length + CHECKSUM_SIZE];
@@ -233,10 +243,11 @@ impl Shelf for DiskShelf {
 
     fn offer(&self, position: u64, block: &Arc<Vec<u8>>) {
         let mut pending = lock(&self.pending);
-        if !pending.is_closed && pending.bytes < MOST_PENDING {
+        if pending.skipped > 0 {
+            pending.skipped -= 1;
+        } else if pending.bytes < MOST_PENDING {
             pending.blocks.push((position, block.clone()));
             pending.bytes += block.len();
-            pending.is_worth_keeping |= pending.bytes >= WORTH_KEEPING;
         }
     }
 }

@@ -20,12 +20,19 @@ pub struct SpeedSettings {
     /// Each user gets a private folder in this one.
     node_cache: Option<PathBuf>,
     node_cache_mib: Option<u64>,
+    #[serde(skip)]
+    is_cache_disabled: bool,
 }
 
 impl SpeedSettings {
     /// Whether profiles and decompressed blocks are kept and used.
     pub fn learns(&self) -> bool {
-        switch("DISABLE_CACHE") != Some(true) && switch("LEARN").or(self.learn).unwrap_or(true)
+        !self.is_cache_disabled && switch("LEARN").or(self.learn).unwrap_or(true)
+    }
+
+    /// For `--disable-cache`.
+    pub fn stop_learning(&mut self) {
+        self.is_cache_disabled = true;
     }
 
     /// Whether the server reads ahead of the job.

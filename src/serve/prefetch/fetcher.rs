@@ -1,14 +1,14 @@
 //! Takes steps on the job's behalf, through the job's own mount, so that the kernel's caches hold the results.
 //!
 //! A thread that does this must not hold `/dev/fuse`: one that waits on a mount while it keeps that mount's device open
-//! cannot be killed, and Slurm drains the node. So it has a descriptor table of its own, and uses no other thread's
-//! descriptors. It holds the mount only while it has work, or the mount would outlive the job.
+//! cannot be killed, and Slurm drains the node. So it has a descriptor table of its own, with only the descriptors
+//! that it reads blocks from. It holds the mount only while it has work, or the mount would outlive the job.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -23,15 +23,18 @@ use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use super::step::{Action, PART_SIZE, Place, Step};
 use crate::sys::process::release_descriptors;
 
+const MOST_IN_FLIGHT: usize = 4;
+/// Overlayfs may put the layer in an inode number's high bits.
+const NUMBER_BITS: u64 = (1 << 52) - 1;
 const MOST_OPEN: usize = 64;
 /// A guess about a directory covers this many of its names.
 const MOST_NAMES: usize = 512;
 const FOLDER: OFlag = OFlag::O_PATH.union(OFlag::O_DIRECTORY).union(OFlag::O_NOFOLLOW);
 
-/// Gives the calling thread an empty descriptor table.
-pub fn isolate() -> io::Result<()> {
+/// Gives the calling thread a descriptor table of its own. It must use no descriptor of another but those `kept`.
+pub fn isolate(kept: &[RawFd]) -> io::Result<()> {
     unshare(CloneFlags::CLONE_FILES)?;
-    release_descriptors(&[]);
+    release_descriptors(kept);
     Ok(())
 }
 
@@ -39,15 +42,23 @@ pub fn is_alive(thread: u32) -> bool {
     fs::read_link(format!("/proc/{thread}/root")).is_ok()
 }
 
+struct OpenFile {
+    file: File,
+    number: u64,
+}
+
+/// Called with a file's inode number and an offset, before that part is asked for.
+type Prepare<'a> = &'a dyn Fn(u64, u64);
+
 pub struct Fetcher {
     /// The export's directory that `root` shows.
     base: PathBuf,
     root: Rc<OwnedFd>,
     device: u64,
     folders: HashMap<PathBuf, Rc<OwnedFd>>,
-    files: HashMap<u64, Rc<File>>,
-    /// The last read, which is not waited for until the next one has been issued.
-    in_flight: Option<(Rc<File>, u64)>,
+    files: HashMap<u64, Rc<OpenFile>>,
+    /// The reads that have been issued and not waited for.
+    in_flight: VecDeque<(Rc<OpenFile>, u64)>,
 }
 
 impl Fetcher {
@@ -66,19 +77,19 @@ impl Fetcher {
         if found != device && fstatfs(&root)?.filesystem_type() != OVERLAYFS_SUPER_MAGIC {
             return Err(io::ErrorKind::NotFound.into());
         }
-        let (folders, files) = Default::default();
-        Ok(Fetcher { base: base.into(), root: Rc::new(root), device: found, folders, files, in_flight: None })
+        let (folders, files, in_flight) = Default::default();
+        Ok(Fetcher { base: base.into(), root: Rc::new(root), device: found, folders, files, in_flight })
     }
 
     /// Returns the steps that follow from this one.
-    pub fn take(&mut self, step: &Step) -> io::Result<Vec<Step>> {
+    pub fn take(&mut self, step: &Step, prepare: Prepare) -> io::Result<Vec<Step>> {
         let path = step.place.path.strip_prefix(&self.base).map_err(io::Error::other)?;
         let name = path.file_name().unwrap_or_default();
         let mut parent = || self.folder(path.parent().unwrap_or(path));
         match step.action {
             Action::Lookup => drop(openat(&*parent()?, name, OFlag::O_PATH | OFlag::O_NOFOLLOW, Mode::empty())?),
             Action::ReadLink => drop(readlinkat(&*parent()?, name)?),
-            Action::Read { part } => self.read(&step.place, path, part)?,
+            Action::Read { part } => self.read(&step.place, path, part, prepare)?,
             Action::List => drop(self.list(path)?),
             Action::ReadSmallFiles | Action::Walk => {
                 let (wanted, action) = match step.action {
@@ -98,15 +109,14 @@ impl Fetcher {
         if let Some(folder) = self.folders.get(path) {
             return Ok(folder.clone());
         }
-        let mut folder = match self.folders.get(parent) {
+        let folder = match self.folders.get(parent) {
             Some(parent) => self.enter(parent, name)?,
             None => path.iter().try_fold(self.root.clone(), |parent, name| self.enter(&parent, name))?,
         };
         if self.folders.len() >= MOST_OPEN {
             self.folders.clear();
         }
-        folder = self.folders.entry(path.into()).or_insert(folder).clone();
-        Ok(folder)
+        Ok(self.folders.entry(path.into()).or_insert(folder).clone())
     }
 
     fn enter(&self, parent: &OwnedFd, name: &OsStr) -> io::Result<Rc<OwnedFd>> {
@@ -127,7 +137,7 @@ impl Fetcher {
             .collect())
     }
 
-    fn read(&mut self, place: &Place, path: &Path, part: u32) -> io::Result<()> {
+    fn read(&mut self, place: &Place, path: &Path, part: u32, prepare: Prepare) -> io::Result<()> {
         let key = place.key(Action::Lookup);
         if self.files.len() >= MOST_OPEN {
             self.files.clear();
@@ -140,23 +150,28 @@ impl Fetcher {
             }
         };
         let offset = u64::from(part) * PART_SIZE;
-        posix_fadvise(file.as_fd(), offset as i64, PART_SIZE as i64, PosixFadviseAdvice::POSIX_FADV_WILLNEED)?;
+        prepare(file.number, offset);
+        posix_fadvise(&file.file, offset as i64, PART_SIZE as i64, PosixFadviseAdvice::POSIX_FADV_WILLNEED)?;
         // Waiting keeps the kernel's queue short, and the job's own requests near its head.
-        if let Some((file, offset)) = self.in_flight.replace((file, offset)) {
-            file.read_at(&mut [0], offset)?;
+        self.in_flight.push_back((file, offset));
+        if self.in_flight.len() > MOST_IN_FLIGHT
+            && let Some((oldest, offset)) = self.in_flight.pop_front()
+        {
+            oldest.file.read_at(&mut [0], offset)?;
         }
         Ok(())
     }
 
-    fn open_file(&mut self, path: &Path) -> io::Result<File> {
+    fn open_file(&mut self, path: &Path) -> io::Result<OpenFile> {
         let (parent, name) = (self.folder(path.parent().unwrap_or(path))?, path.file_name().unwrap_or_default());
-        if fstatat(&*parent, name, AtFlags::AT_SYMLINK_NOFOLLOW)?.st_mode & libc::S_IFMT != libc::S_IFREG {
+        let status = fstatat(&*parent, name, AtFlags::AT_SYMLINK_NOFOLLOW)?;
+        if status.st_mode & libc::S_IFMT != libc::S_IFREG {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         let file = openat(&*parent, name, OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK, Mode::empty())?;
         // Or the read that waits would start a read-ahead of the kernel's own.
         posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?;
-        Ok(file.into())
+        Ok(OpenFile { file: file.into(), number: status.st_ino & NUMBER_BITS })
     }
 }
 

@@ -30,7 +30,7 @@ pub struct Boldness {
 /// A wrong guess takes CPU time from the job.
 pub const CAUTIOUS: Boldness = Boldness { radius: 0, divisor: 2, farthest: 32 };
 /// Cores are idle, or the job waits on the network.
-pub const BOLD: Boldness = Boldness { radius: 3, divisor: 1, farthest: 96 };
+pub const BOLD: Boldness = Boldness { radius: 2, divisor: 2, farthest: 48 };
 
 #[derive(Default)]
 pub struct Forecast {
@@ -111,8 +111,7 @@ impl Forecast {
         }
     }
 
-    /// Queues the rest of a part that the job has read some of. It has been decompressed anyway.
-    pub fn complete(&mut self, step: Step) {
+    pub fn guess_first(&mut self, step: Step) {
         if self.cover(step.key()) {
             self.guesses.push_front(step);
         }
@@ -127,10 +126,6 @@ impl Forecast {
         {
             self.covered.remove(&stale.key());
         }
-    }
-
-    pub fn guess_first(&mut self, step: Step) {
-        self.complete(step);
     }
 
     pub fn queued(&self) -> usize {

@@ -10,15 +10,19 @@ mod step;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use self::fetcher::Fetcher;
-use self::forecast::{BOLD, Boldness, CAUTIOUS, Forecast};
+use self::forecast::{BOLD, CAUTIOUS, Forecast};
 use self::profile::ProfileFile;
 use self::step::{Action, PART_SIZE, Place, QuickHash, Step};
-use super::protocol::{Node, Operation, ROOT, Request};
+use super::protocol::{self, Node, Operation, ROOT, Request};
+use super::shelf::DiskShelf;
 use super::{lock, resources};
+use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::Kind;
 
 /// The work starts when a job has missed this many parts of files, or this many steps of any kind.
@@ -27,9 +31,14 @@ const WAKING_STEPS: usize = 256;
 const MOST_FETCHERS: usize = 6;
 /// Beyond the first count only directories and large files are remembered, and beyond the second nothing.
 const MOST_NAMES: (usize, usize) = (40_000, 80_000);
-/// A job that has read this many of a directory's files, or listed this many directories in a row, will go on.
+/// A job that has read this many of a directory's files, or taken this many steps without a read, will go on.
 const SIBLING_READS: u32 = 4;
-const WALK_LISTS: u32 = 32;
+const WALK_STEPS: u32 = 128;
+
+/// How long a fetcher without work holds on to the mount.
+const LINGERING: Duration = Duration::from_millis(2);
+/// With fewer fetchers than this, they compete with the job and its worker for CPUs.
+const IDLE_CORES: usize = 3;
 
 pub struct Prefetcher {
     /// Names the profile. Without it nothing is remembered.
@@ -37,9 +46,17 @@ pub struct Prefetcher {
     /// The directory that overlayfs stacks, if the export is a layer.
     layer: PathBuf,
     device: OnceLock<u64>,
+    blocks: Option<Blocks>,
     state: Mutex<State>,
     work: Condvar,
     profile: Mutex<Option<ProfileFile>>,
+}
+
+/// What fetchers need to decompress a part before they ask for it, so that no worker is kept from the job by a guess.
+pub struct Blocks {
+    pub squashfs: Arc<Squashfs>,
+    pub image: RawFd,
+    pub shelf: Option<Arc<DiskShelf>>,
 }
 
 #[derive(Default)]
@@ -52,7 +69,7 @@ struct State {
     unreachable: Option<u32>,
     reads: usize,
     steps: usize,
-    lists_in_a_row: u32,
+    steps_since_read: u32,
     /// The fetchers' thread ids, how many have been started, and how many wait for work.
     fetchers: Vec<u32>,
     started: usize,
@@ -68,13 +85,14 @@ struct Name {
 }
 
 impl Prefetcher {
-    pub fn new(identity: Option<String>, layer: &Path) -> Arc<Prefetcher> {
+    pub fn new(identity: Option<String>, layer: &Path, blocks: Option<Blocks>) -> Arc<Prefetcher> {
         let root = Name { place: Place::new("".as_ref()), parent: ROOT, size: 0, files_read: 0 };
         let state = Mutex::new(State { names: HashMap::from_iter([(ROOT, root)]), ..State::default() });
         Arc::new(Prefetcher {
             identity,
             layer: layer.into(),
             device: OnceLock::new(),
+            blocks,
             state,
             work: Condvar::new(),
             profile: None.into(),
@@ -114,7 +132,7 @@ impl Prefetcher {
                 let spare_cpus = resources::cpus() - 1;
                 let wanted = if is_storage_slow { MOST_FETCHERS } else { spare_cpus.min(MOST_FETCHERS) };
                 if wanted > 0 && state.unreachable != Some(request.asker) {
-                    state.predict(request, &steps, if wanted >= 3 { BOLD } else { CAUTIOUS });
+                    state.predict(request, &steps, wanted >= IDLE_CORES);
                     self.rouse(&mut state, wanted);
                 }
             }
@@ -155,7 +173,9 @@ impl Prefetcher {
         if is_first {
             self.read_profile();
         }
-        let (Ok(()), Some(&device)) = (fetcher::isolate(), self.device.get()) else { return };
+        let shelf = self.blocks.as_ref().and_then(|blocks| blocks.shelf.as_ref()?.descriptor());
+        let kept: Vec<_> = self.blocks.iter().map(|blocks| blocks.image).chain(shelf).collect();
+        let (Ok(()), Some(&device)) = (fetcher::isolate(&kept), self.device.get()) else { return };
         lock(&self.state).fetchers.push(nix::unistd::gettid().as_raw() as u32);
         let mut attached = None;
         loop {
@@ -171,12 +191,21 @@ impl Prefetcher {
                 }
                 continue;
             };
-            let following = fetcher.take(&step).unwrap_or_default();
+            let following =
+                fetcher.take(&step, &|number, offset| self.decompress(&step.place, number, offset)).unwrap_or_default();
             if !following.is_empty() {
                 let mut state = lock(&self.state);
                 following.into_iter().for_each(|step| state.forecast.guess(step));
                 self.work.notify_all();
             }
+        }
+    }
+
+    fn decompress(&self, place: &Place, number: u64, offset: u64) {
+        // Under an overlay the file may be another layer's, whose number means nothing here.
+        let is_ours = lock(&self.state).names.get(&number).is_some_and(|name| name.place == *place);
+        if let Some(blocks) = self.blocks.as_ref().filter(|_| is_ours) {
+            let _ = blocks.squashfs.read_pieces(protocol::node_id(number), offset, PART_SIZE as usize, &mut drop);
         }
     }
 
@@ -197,8 +226,7 @@ impl Prefetcher {
         if attached.is_none() {
             return self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
-        let (state, waited) =
-            self.work.wait_timeout(state, std::time::Duration::from_millis(2)).unwrap_or_else(PoisonError::into_inner);
+        let (state, waited) = self.work.wait_timeout(state, LINGERING).unwrap_or_else(PoisonError::into_inner);
         if !waited.timed_out() {
             return state;
         }
@@ -210,39 +238,45 @@ impl Prefetcher {
 }
 
 impl State {
-    fn predict(&mut self, request: &Request, missed: &[Step], boldness: Boldness) {
+    fn predict(&mut self, request: &Request, missed: &[Step], is_bold: bool) {
+        let is_read = matches!(request.operation, Operation::Read { .. });
+        self.steps_since_read = if is_read { 0 } else { self.steps_since_read + 1 };
+        let is_walking = self.steps_since_read >= WALK_STEPS;
+        // Listing gives a fetcher nothing to do but wait for the worker, whose CPU it would take.
+        if is_walking && !is_bold {
+            return;
+        }
         let is_known = missed.iter().all(|step| self.forecast.follow_profile(step));
         let Name { place, parent, size, .. } = &self.names[&request.node];
         let (place, parent, size) = (place.clone(), *parent, *size);
         match request.operation {
             _ if is_known => {}
             Operation::Read { offset, size: length } if size > PART_SIZE => {
-                self.lists_in_a_row = 0;
                 let (end, part) = (size.min(offset + u64::from(length)), |offset: u64| (offset / PART_SIZE) as u32);
-                self.forecast.follow_file(&place, part(offset)..=part(end - 1), part(size - 1) + 1, boldness);
+                self.forecast.follow_file(
+                    &place,
+                    part(offset)..=part(end - 1),
+                    part(size - 1) + 1,
+                    if is_bold { BOLD } else { CAUTIOUS },
+                );
                 for step in missed {
                     let Action::Read { part } = step.action else { continue };
                     let start = u64::from(part) * PART_SIZE;
                     if offset > start || end < size.min(start + PART_SIZE) {
-                        self.forecast.complete(step.clone());
+                        // The rest of the part is decompressed anyway.
+                        self.forecast.guess_first(step.clone());
                     }
                 }
             }
             Operation::Read { .. } => {
-                self.lists_in_a_row = 0;
                 if let Some(directory) = self.names.get_mut(&parent) {
                     directory.files_read += 1;
-                    if directory.files_read == SIBLING_READS && boldness.radius > 0 {
+                    if directory.files_read == SIBLING_READS && is_bold {
                         self.forecast.guess(directory.place.step(Action::ReadSmallFiles));
                     }
                 }
             }
-            Operation::List { .. } => {
-                self.lists_in_a_row += 1;
-                if self.lists_in_a_row >= WALK_LISTS {
-                    self.forecast.guess(self.names[&parent].place.step(Action::Walk));
-                }
-            }
+            Operation::List { .. } if is_walking => self.forecast.guess(self.names[&parent].place.step(Action::Walk)),
             _ => {}
         }
     }

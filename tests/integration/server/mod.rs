@@ -1,4 +1,8 @@
 //! The SquashFS reader and the image server.
 
+mod damage;
+mod files;
+mod learning;
+mod process;
 mod reader;
 mod sample;

@@ -1,4 +1,4 @@
-//! A tree with everything that SquashFS can hold, and mksquashfs to pack it.
+//! Sample trees, images of them, and a job that holds still while its server is examined.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
@@ -6,6 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
+
+use nix::unistd::Pid;
+
+use crate::support::*;
 
 /// Seeded bytes. They compress when `alphabet` is small, and do not when it is 256.
 pub fn bytes(seed: u64, length: usize, alphabet: u64) -> Vec<u8> {
@@ -58,4 +62,66 @@ pub fn mksquashfs(tree: &Path, image: &Path, options: &[&str]) {
     let output = command.args([tree, image]).args(["-noappend", "-quiet", "-no-progress"]).args(options).output();
     let output = output.expect("mksquashfs is installed");
     assert!(output.status.success(), "mksquashfs {options:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// Packs `root/` of the scratch folder, which starts as busybox, into `image.sqfs`. An earlier image is overwritten.
+pub fn pack(scratch: &Scratch, files: &[(&str, &[u8])], options: &[&str]) {
+    if !scratch.path("root").exists() {
+        scratch.busybox_root("root");
+    }
+    for (name, content) in files {
+        scratch.write(Path::new("root").join(name), content);
+    }
+    mksquashfs(&scratch.path("root"), &scratch.path("image.sqfs"), options);
+    scratch.give("image.sqfs");
+}
+
+/// Packs an image whose `/large` has this many MiB, and returns them. They compress, and no two blocks are alike.
+pub fn pack_large(scratch: &Scratch, seed: u64, mebibytes: u64) -> Vec<u8> {
+    let blocks: Vec<_> = (0..mebibytes * 8).map(|block| bytes(seed << 32 | block, 4096, 256).repeat(32)).collect();
+    let content = blocks.concat();
+    pack(scratch, &[("large", &content)], &["-Xcompression-level", "1"]);
+    content
+}
+
+/// A job that runs a script in `image.sqfs`, which may call `pause` once to wait for [`Paused::resume`].
+pub struct Paused<'a> {
+    scratch: &'a Scratch,
+    pub job: Running,
+    pub server: Pid,
+}
+
+impl Paused<'_> {
+    pub fn start<'a>(scratch: &'a Scratch, launcher: &str, script: &str) -> Paused<'a> {
+        let script = format!("pause() {{ echo paused; read -r _ <gate; }}; {script}");
+        let launch = format!("rm -f gate; mkfifo gate; {launcher} image.sqfs sh -c \"$1\"");
+        let mut job = scratch.bash(launch).arg(script).spawn();
+        job.wait_for("paused\n");
+        let [server] = scratch.gpurun_processes()[..] else { panic!("there is not exactly one server") };
+        Paused { scratch, job, server }
+    }
+
+    /// A field of one of the server's files in `/proc`.
+    pub fn field(&self, file: &str, name: &str) -> String {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", self.server)).unwrap();
+        let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        value.unwrap().trim().trim_end_matches(" kB").to_owned()
+    }
+
+    /// What the server has written, to the kernel and to its caches.
+    pub fn mebibytes_written(&self) -> u64 {
+        self.field("io", "wchar").parse::<u64>().unwrap() >> 20
+    }
+
+    /// Lets the job end, and sees the server go.
+    pub fn resume(self) -> Outcome {
+        fs::write(self.scratch.path("gate"), "\n").unwrap();
+        let outcome = self.job.wait();
+        wait_for_no_server(self.scratch);
+        outcome
+    }
+}
+
+pub fn wait_for_no_server(scratch: &Scratch) {
+    wait_until("the server has ended", || scratch.gpurun_processes().is_empty());
 }

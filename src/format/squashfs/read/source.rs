@@ -16,11 +16,14 @@ const SLOW_READ: Duration = Duration::from_millis(1);
 /// One slow read may be a thread that lost its CPU. This many in a row are the storage.
 const SLOW_STREAK: u32 = 3;
 
+/// A launch reads a few scattered blocks, and would only pay for the rest of their windows.
+const EXACT_READS: u32 = 48;
+
 /// Window sizes for fast and for slow storage.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Widths(u64, u64);
 
-pub const TABLES: Widths = Widths(32 << 10, 512 << 10);
+pub const TABLES: Widths = Widths(16 << 10, 512 << 10);
 pub const DATA: Widths = Widths(256 << 10, 2 << 20);
 
 /// The size and modification time of the file. The change time would also move when the file is renamed or unlinked.
@@ -32,6 +35,7 @@ pub struct Source {
     stamp: Stamp,
     was_touched: AtomicBool,
     slow_reads: AtomicU32,
+    exact_reads: AtomicU32,
     windows: Cache<Vec<u8>>,
 }
 
@@ -45,7 +49,15 @@ impl Source {
         }
         region.read_exact_at(&mut header, 0)?;
         let windows = Cache::new(budget, Vec::len);
-        Ok(Source { region, header, stamp, was_touched: false.into(), slow_reads: 0.into(), windows })
+        Ok(Source {
+            region,
+            header,
+            stamp,
+            was_touched: false.into(),
+            slow_reads: 0.into(),
+            exact_reads: 0.into(),
+            windows,
+        })
     }
 
     pub fn header(&self) -> &[u8; superblock::SIZE] {
@@ -76,6 +88,10 @@ impl Source {
     pub fn read(&self, position: u64, length: usize, widths: Widths) -> io::Result<Piece> {
         let end = position.checked_add(length as u64).filter(|&end| end <= self.region.length);
         let end = end.ok_or_else(|| damaged("an offset points outside the file system"))?;
+        let count_exact = |count| (count < EXACT_READS).then_some(count + 1);
+        if widths == DATA && !self.is_slow() && self.exact_reads.fetch_update(Relaxed, Relaxed, count_exact).is_ok() {
+            return self.fetch(position, length as u64).map(Piece::from);
+        }
         let width = if self.is_slow() { widths.1 } else { widths.0 };
         let mut joined = Vec::new();
         for start in (position / width * width..end).step_by(width as usize) {
