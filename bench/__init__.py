@@ -1,0 +1,1 @@
+"""Measures gpurun beside Apptainer, Charliecloud and the unpacked tree. See docs/performance.md."""

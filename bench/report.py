@@ -1,0 +1,95 @@
+"""Results, their targets, and the Markdown that shows them."""
+
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.node import Node
+
+GPURUN, BARE, APPTAINER, CH_RUN = COLUMNS = ("gpurun", "bare metal", "Apptainer", "ch-run")
+FIRST, LATER = "first launch", "later launch"
+
+
+@dataclass
+class FasterThanApptainer:
+    times: float
+
+    def judge(self, figures: dict[str, float], unit: str) -> tuple[str, str, bool | None]:
+        target = f"at least {self.times:g} ×"
+        if APPTAINER not in figures:
+            return "", target, None
+        ratio = figures[APPTAINER] / figures[GPURUN]
+        return f"{ratio:.3g} × as fast as Apptainer", target, ratio >= self.times
+
+
+@dataclass
+class TimesBareMetal:
+    most: float | None = None
+
+    def judge(self, figures: dict[str, float], unit: str) -> tuple[str, str, bool | None]:
+        ratio = figures[GPURUN] / figures[BARE]
+        if self.most is None:
+            return f"{ratio:.2f} × bare metal", "", None
+        return f"{ratio:.2f} × bare metal", f"at most {self.most:g} ×", ratio <= self.most
+
+
+@dataclass
+class AtMost:
+    most: float
+
+    def judge(self, figures: dict[str, float], unit: str) -> tuple[str, str, bool | None]:
+        return "", f"at most {amount(self.most, unit)}", figures[GPURUN] <= self.most
+
+
+Target = FasterThanApptainer | TimesBareMetal | AtMost
+
+
+@dataclass
+class Result:
+    work: str
+    # By column. GPURUN must be among them.
+    figures: dict[str, float]
+    target: Target | None = None
+    unit: str = "s"
+    # The group of bars in which the chart shows it, if it does.
+    chart: str | None = None
+
+
+def per_launch(
+    work: str, figures: dict[str, float], first: Target | None, later: Target | None, unit: str = "s", chart: bool = False
+) -> Iterator[Result]:
+    """One result for a first launch and one for a later launch, beside the same peers."""
+    for launch, target in ((FIRST, first), (LATER, later)):
+        yield Result(f"{work}, {launch}", {**figures, GPURUN: figures[launch]}, target, unit, work if chart else None)
+
+
+def amount(value: float, unit: str) -> str:
+    if unit == "s" and value < 1:
+        value, unit = value * 1000, "ms"
+    digits = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{digits} {unit}".strip()
+
+
+def machine(node: Node) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    parts = [f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"]
+    if node.has_gpu:
+        query = [node.program("nvidia-smi"), "--query-gpu=name", "--format=csv,noheader"]
+        parts.append(subprocess.check_output(query, text=True).splitlines()[0])
+    return ", ".join([*parts, f"Linux {platform.release().split('-')[0]}"])
+
+
+def heading(node: Node) -> str:
+    names = ["Work", *COLUMNS, "Ratio", "Target"]
+    return f"{machine(node)}.\n\n| {' | '.join(names)} |\n|---|{'--:|' * len(COLUMNS)}---|---|"
+
+
+def line(result: Result) -> str:
+    ratio, target, is_met = result.target.judge(result.figures, result.unit) if result.target else ("", "", None)
+    cells = [amount(result.figures[name], result.unit) if name in result.figures else "" for name in COLUMNS]
+    verdict = {True: ": met", False: ": **missed**", None: ""}[is_met]
+    return f"| {' | '.join([result.work, *cells, ratio, target + verdict])} |"

@@ -1,0 +1,54 @@
+"""Training on a real GPU."""
+
+from collections.abc import Iterator
+
+from bench import runtimes
+from bench.measure import interleave, warm
+from bench.node import Node
+from bench.report import BARE, GPURUN, LATER, Result, TimesBareMetal, per_launch
+
+FIRST_STEP = """
+import torch
+from torch import nn
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 30 * 30, 10)).to(device)
+optimiser = torch.optim.SGD(model.parameters(), 0.01)
+def step(batch):
+    images, labels = torch.randn(batch, 3, 32, 32, device=device), torch.randint(10, (batch,), device=device)
+    loss = nn.functional.cross_entropy(model(images), labels)
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+    return loss
+assert step(64).item() > 0
+"""
+ON_THE_GPU = FIRST_STEP + "assert device == 'cuda'\n"
+STEADY_STEPS = """
+import time
+def seconds_per_step(count):
+    began = time.perf_counter()
+    for _ in range(count):
+        loss = step(4096)
+    loss.item()
+    return (time.perf_counter() - began) / count
+seconds_per_step(100)
+print(seconds_per_step(500))
+"""
+
+
+def first_step(node: Node) -> Iterator[Result]:
+    node.require_gpu()
+    warm(node.require(node.image))
+    figures = interleave(node, runtimes.everyone(node, [node.python, "-c", ON_THE_GPU]), 3)
+    yield from per_launch("First training step", figures, TimesBareMetal(1.5), TimesBareMetal(1.1), chart=True)
+
+
+def throughput(node: Node) -> Iterator[Result]:
+    node.require_gpu()
+    everyone = runtimes.everyone(node, [node.python, "-c", ON_THE_GPU + STEADY_STEPS], with_ch_run=False)
+    contenders = [contender for contender in everyone if contender.name in (BARE, LATER)]
+    figures = interleave(node, contenders, 3, figure=lambda run: float(run.output), keep_output=True, warm_up=False)
+    yield Result("One training step, once running", {**figures, GPURUN: figures[LATER]}, TimesBareMetal(1.01))
+
+
+BENCHMARKS = [first_step, throughput]

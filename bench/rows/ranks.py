@@ -1,0 +1,80 @@
+"""Many ranks and many steps."""
+
+import re
+import shlex
+import subprocess
+from collections.abc import Iterator
+
+from bench import runtimes
+from bench.measure import Contender, interleave
+from bench.node import REPOSITORY, Command, Node
+from bench.report import APPTAINER, BARE, GPURUN, AtMost, FasterThanApptainer, Result, TimesBareMetal, per_launch
+from bench.rows.gpu import FIRST_STEP
+
+# The cluster has a process table of its own. Proportional sizes count a shared page once.
+CENSUS = r"""
+    srun -N 1 -n 64 "$@" sleep 600 &
+    until [ "$(pgrep -cx sleep -u "$USER")" = 64 ]; do kill -0 $! && read -rt 0.2 <> <(:) || kill -0 $!; done
+    for pid in $(pgrep -u "$USER"); do
+        case $(cat "/proc/$pid/comm") in
+        bash | srun | sleep | pgrep | '') ;;
+        *) echo "process $(sed -n 's/^Pss: *//p' "/proc/$pid/smaps_rollup")" ;;
+        esac
+    done 2>/dev/null
+    scancel --signal=TERM "$SLURM_JOB_ID.0"
+    wait
+"""
+STEPS = r"""
+    began=$EPOCHREALTIME
+    for _ in {1..30}; do srun -N 1 -n 1 "$@"; done
+    echo "$began $EPOCHREALTIME"
+"""
+
+
+def under_slurm(node: Node, script: str, arguments: Command) -> str:
+    """What a bash script prints when the account runs it in an allocation on a throwaway cluster."""
+    node.require_root()
+    node.program("slurmctld")
+    variables = [f"{name}={value}" for name, value in node.environment.items()]
+    job = ["env", *variables, "salloc", "--quiet", "-N", "1", "-n", "64", "bash", "-ec", script, "bash", *arguments]
+    cluster = [REPOSITORY / "tests/tools/with-slurm", "--user", node.account.pw_name]
+    return subprocess.run([*cluster, *job], capture_output=True, text=True, check=True).stdout
+
+
+def prefixes(node: Node) -> dict[str, Command]:
+    peers = {APPTAINER: runtimes.apptainer(node, node.image)} if node.has_peers else {}
+    return {GPURUN: runtimes.gpurun(node, node.image), **peers}
+
+
+def many_ranks(node: Node) -> Iterator[Result]:
+    outputs = {name: under_slurm(node, CENSUS, prefix) for name, prefix in prefixes(node).items()}
+    sizes = {name: re.findall(r"process (\d*)", output) for name, output in outputs.items()}
+    processes = {name: float(len(found)) for name, found in sizes.items()}
+    memory = {name: sum(int(size or 0) for size in found) / 1024 for name, found in sizes.items()}
+    yield Result("Processes that 64 ranks add", processes, AtMost(2), "")
+    yield Result("Memory that 64 ranks add", memory, AtMost(128), "MiB")
+
+
+def rank_cpu(node: Node) -> Iterator[Result]:
+    command = [node.python, "-c", FIRST_STEP]
+    contenders = [Contender(BARE, [*runtimes.bare(node), *command])]
+    interleave(node, contenders, 1, warm_up=False)
+    contenders += runtimes.launches(node, [*runtimes.gpurun(node, node.image, "--sharens"), *command])
+    if node.has_peers:
+        contenders.append(Contender(APPTAINER, [*runtimes.apptainer(node, node.image), *command]))
+    figures = interleave(node, contenders, 1, figure=lambda sample: sample.cpu, copies=8, warm_up=False)
+    target = TimesBareMetal(1.15)
+    yield from per_launch("CPU time of 8 ranks to their first training step", figures, target, target)
+
+
+def short_steps(node: Node) -> Iterator[Result]:
+    for command in (["/bin/true"], [node.python, "-c", "import numpy"]):
+        seconds = {}
+        for name, prefix in prefixes(node).items():
+            began, ended = under_slurm(node, STEPS, [*prefix, *command]).split()
+            seconds[name] = float(ended) - float(began)
+        shown = shlex.join([command[0].rsplit("/")[-1], *command[1:]])
+        yield Result(f"30 Slurm steps of `{shown}`", seconds, FasterThanApptainer(1))
+
+
+BENCHMARKS = [many_ranks, rank_cpu, short_steps]
