@@ -1,0 +1,32 @@
+//! Apptainer and gpurun use the same files.
+
+use super::*;
+
+const THEIRS: &str = r#"theirs() { PATH=$(dirname "$REAL_APPTAINER"):$PATH APPTAINER_IGNORE_FAKEROOT_COMMAND=1 "$REAL_APPTAINER" -s "$@"; }"#;
+
+#[test]
+fn each_reads_what_the_other_created_and_wrote() {
+    require_writing!();
+    require!(Apptainer);
+    let text = r#"for pair in 'theirs gpurun' 'gpurun theirs'; do set -- $pair; mkdir $1; cd $1
+        mkdir directory; $1 overlay create -S o.img; cp $IMG/plain.sif x.sif; $1 overlay create -S x.sif
+        for overlay in directory o.img; do
+            $1 exec -o $overlay $IMG/plain.sif sh -c "$CHANGE"; $2 exec -o $overlay:ro $IMG/plain.sif sh -c "$OBSERVE"
+        done
+        $1 exec -w x.sif sh -c "$CHANGE"; $2 exec x.sif sh -c "$OBSERVE"
+        $2 exec -o o.img $IMG/plain.sif sh -c "touch /opt/tools/new; $OBSERVE"; cd ..; done"#;
+    script(&Scratch::new(), &format!("{THEIRS}\n{text}")).time_limit(180).run().prints(&CHANGED.repeat(8));
+}
+
+#[test]
+fn each_respects_the_others_lock() {
+    require_writing!();
+    require!(Apptainer);
+    let scratch = with_overlay();
+    let text = r#"for pair in 'theirs gpurun' 'gpurun theirs'; do for mode in ro rw; do set -- $pair; rm -f ready stop
+        $1 exec -o o.img:$mode $IMG/plain.sif sh -c 'touch ready; until [ -e stop ]; do sleep 0.05; done' &
+        until [ -e ready ]; do sleep 0.05; done
+        for other in ro rw; do $2 exec -o o.img:$other $IMG/plain.sif true && echo -n "shared " || echo -n "$? "; done
+        touch stop; wait $!; done; done"#;
+    script(&scratch, &format!("{THEIRS}\n{text}")).time_limit(180).run().prints(&"shared 255 255 255 ".repeat(2));
+}

@@ -1,0 +1,148 @@
+//! Writable ext3 images, and how their jobs end.
+
+use nix::sys::signal::{Signal, kill};
+
+use super::*;
+
+const SYNC_A_FILE: &str = "mkdir /kept && seq 50000 | dd of=/kept/numbers conv=fsync 2> /dev/null";
+
+fn assert_synced_file_is_there(scratch: &Scratch, overlay: &str) {
+    script(scratch, "plain -o $1 'seq 50000 | cmp - /kept/numbers && echo same'").arg(overlay).run().prints("same\n");
+}
+
+#[test]
+fn the_image_is_closed_and_free_when_the_launch_returns() {
+    require_writing!();
+    let scratch = with_overlay();
+    for options in ["-o o.img", "--pid -o o.img", "--fakeroot -o o.img"] {
+        scratch.copy(fixture("overlay.img"), "o.img");
+        script(&scratch, &format!(r#"plain {options} "$CHANGE; exit 7" || echo $?; cp o.img copy.img"#)).run().prints("7\n");
+        assert!(!is_locked(&scratch.path("o.img")), "{options}");
+        assert_sound(&scratch, "copy.img");
+        script(&scratch, r#"plain -o copy.img:ro "$OBSERVE"; plain -o copy.img "$OBSERVE""#).run().prints(&CHANGED.repeat(2));
+    }
+    wait_until_nothing_is_left(&scratch);
+}
+
+#[test]
+fn a_signalled_job_loses_nothing_and_the_next_finds_the_overlay_free() {
+    require_writing!();
+    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+        let scratch = with_overlay();
+        let job = hold(&scratch, &["-o", "o.img"], &format!("{SYNC_A_FILE}; exec 3> /kept/open; echo unsynced >&3"));
+        job.signal(signal);
+        assert_eq!(job.wait().signal, Some(signal as i32));
+        assert_synced_file_is_there(&scratch, "o.img");
+        assert_sound(&scratch, "o.img");
+        wait_until_nothing_is_left(&scratch);
+    }
+}
+
+#[test]
+fn the_helpers_survive_signals_to_the_whole_job() {
+    require_writing!();
+    let scratch = with_overlay();
+    let job = scratch.gpurun(["-o", "o.img"]).arg(fixture("plain.sif"));
+    let mut job = job.args(["sh", "-c", &format!("echo ready; until [ -e go ]; do sleep 0.05; done; {SYNC_A_FILE}")]).spawn();
+    job.wait_for("ready");
+    assert_eq!(helpers(&scratch).len(), 2);
+    for (_, helper) in helpers(&scratch) {
+        for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGXCPU] {
+            kill(helper, signal).unwrap();
+        }
+    }
+    scratch.write("go", "");
+    job.wait().succeeds();
+    assert_synced_file_is_there(&scratch, "o.img:ro");
+}
+
+#[test]
+fn an_image_whose_helper_was_killed_is_readable_and_is_repaired_before_the_next_write() {
+    require_writing!();
+    let scratch = with_overlay();
+    let job = hold(&scratch, &["-o", "o.img"], &format!("{SYNC_A_FILE}; for i in $(seq 30); do seq 999 > /u$i; done"));
+    for (_, helper) in helpers(&scratch) {
+        let _ = kill(helper, Signal::SIGKILL);
+    }
+    job.signal(Signal::SIGKILL);
+    job.wait();
+    assert_synced_file_is_there(&scratch, "o.img:ro");
+    script(&scratch, "plain -o o.img 'seq 99999 > /more'").run().succeeds().stderr_has("not closed properly");
+    assert_synced_file_is_there(&scratch, "o.img:ro");
+    assert_sound(&scratch, "o.img");
+}
+
+#[test]
+fn a_background_child_keeps_the_overlay_without_holding_up_the_caller() {
+    require_writing!();
+    let scratch = with_overlay();
+    let child = format!("(until [ -e go ]; do sleep 0.05; done; {SYNC_A_FILE}) > /dev/null 2>&1 &");
+    script(&scratch, r#"plain -o o.img "$1""#).arg(child).run().succeeds();
+    assert!(is_locked(&scratch.path("o.img")));
+    scratch.write("go", "");
+    wait_until_nothing_is_left(&scratch);
+    assert_sound(&scratch, "o.img");
+    assert_synced_file_is_there(&scratch, "o.img:ro");
+}
+
+#[test]
+fn a_launch_killed_at_any_moment_leaves_nothing_behind() {
+    require_writing!();
+    let scratch = with_overlay();
+    let text = "for pause in $(seq 0 3 45); do gpurun -o o.img $IMG/plain.sif sleep 60 & sleep 0.0$(printf %02d $pause)
+        kill -9 $!; wait; done; plain -o o.img 'echo free'";
+    script(&scratch, text).run().prints("free\n");
+    wait_until_nothing_is_left(&scratch);
+    assert_sound(&scratch, "o.img");
+}
+
+#[test]
+fn an_instance_writes_and_lets_go_when_stopped() {
+    require_writing!();
+    let scratch = with_overlay();
+    let text = r#"gpurun instance start -o o.img $IMG/def.sif writer >&2; gpurun exec instance://writer sh -c "$CHANGE"
+        plain -o o.img true 2>&1 | grep -c 'in use by a job that writes'
+        gpurun instance stop writer >&2; plain -o o.img:ro "$OBSERVE""#;
+    script(&scratch, text).run().prints(&format!("1\n{CHANGED}"));
+    assert_sound(&scratch, "o.img");
+}
+
+#[test]
+fn data_images_and_an_ext3_root_are_writable_beside_an_overlay() {
+    require_writing!();
+    let scratch = with_overlay();
+    let text = r#"cp $IMG/data.img a.img; cp $IMG/data.img b.img
+        plain -o o.img -B a.img:/a:image-src=/ -B b.img:/b:image-src=/sub 'echo a > /a/new; echo b > /b/new; echo o > /new'
+        plain -o o.img:ro -B a.img:/a:image-src=/,ro -B b.img:/b:image-src=/,ro 'cat /a/new /b/sub/new /new'
+        mkfs.ext3 -q -d $IMG/sandbox root.img 16M >&2
+        gpurun --writable root.img sh -c 'echo r > /new'; gpurun root.img cat /new"#;
+    script(&scratch, text).run().prints("a\nb\no\nr\n");
+    for image in ["a.img", "b.img", "o.img", "root.img"] {
+        assert_sound(&scratch, image);
+    }
+}
+
+#[test]
+fn a_fresh_file_system_becomes_an_overlay_and_a_full_one_says_so() {
+    require_writing!();
+    let scratch = Scratch::new();
+    let text = r#"mkfs.ext3 -q e.img 4M >&2; plain -o e.img "$CHANGE; $OBSERVE; ! dd if=/dev/urandom of=/big bs=1M count=8""#;
+    script(&scratch, text).run().prints(CHANGED).stderr_has("No space left");
+}
+
+#[test]
+fn each_missing_or_failing_program_is_named() {
+    require_writing!();
+    let scratch = with_overlay();
+    let launch = || {
+        let job = scratch.command(scratch.bin("gpurun")).env("PATH", scratch.bin("")).args(["-o", "o.img"]);
+        job.arg(fixture("plain.sif")).arg("true").run()
+    };
+    launch().exits(255).stderr_has("needs fuse2fs, which is not on PATH").stderr_has("add :ro");
+    scratch.bash(r#"ln -s "$(command -v fuse2fs)" "$1""#).arg(scratch.bin("fuse2fs")).run().succeeds();
+    launch().exits(255).stderr_has("needs fuse-overlayfs, which is not on PATH");
+    scratch.write_executable(scratch.bin("fuse-overlayfs"), "#!/bin/sh\necho out of order >&2; exit 1\n");
+    launch().exits(255).stderr_has("fuse-overlayfs failed: out of order");
+    wait_until_nothing_is_left(&scratch);
+    assert_sound(&scratch, "o.img");
+}
