@@ -14,8 +14,10 @@ use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
 
 pub const OPAQUE: &str = "user.overlay.opaque";
 const OTHER_OPAQUES: [&str; 2] = ["trusted.overlay.opaque", "user.fuseoverlayfs.opaque"];
+/// Without this, the kernel lists the whiteouts of a directory that it has nothing to merge with.
+const ORIGIN: &str = "user.overlay.origin";
 pub const OPAQUE_ENTRY: &str = ".wh..wh..opq";
-const WHITEOUT_PREFIX: &str = ".wh.";
+pub const WHITEOUT_PREFIX: &str = ".wh.";
 
 /// The id that every `.wh.NAME` gets. No file system's own ids come near it.
 const WHITEOUT_ID: NodeId = 1 << 60;
@@ -99,17 +101,19 @@ impl Tree for Layer {
         }
         let mut xattrs = self.0.xattrs(id)?;
         let marks_opaque = |name: &OsString| name == OPAQUE || OTHER_OPAQUES.iter().any(|other| name == other);
-        let is_opaque = self.0.attributes(id)?.kind == Kind::Directory
+        let is_directory = self.0.attributes(id)?.kind == Kind::Directory;
+        let is_opaque = is_directory
             && (xattrs.iter().any(|(name, value)| marks_opaque(name) && value == b"y")
                 || self.0.lookup(id, OsStr::new(OPAQUE_ENTRY))?.is_some());
         xattrs.retain(|(name, _)| !is_bookkeeping(name));
         xattrs.extend(is_opaque.then(|| (OPAQUE.into(), b"y".to_vec())));
+        xattrs.extend(is_directory.then(|| (ORIGIN.into(), Vec::new())));
         Ok(xattrs)
     }
 }
 
 /// Whether an attribute is an overlay's note to itself, and no part of the file.
-fn is_bookkeeping(name: &OsStr) -> bool {
+pub fn is_bookkeeping(name: &OsStr) -> bool {
     let prefixes: [&[u8]; 3] = [b"user.overlay.", b"trusted.overlay.", b"user.fuseoverlayfs."];
     prefixes.iter().any(|prefix| name.as_bytes().starts_with(prefix))
 }

@@ -110,6 +110,6 @@ impl Tree for Merged {
 
     fn xattrs(&self, id: NodeId) -> io::Result<Vec<(OsString, Vec<u8>)>> {
         let (layer, id) = self.top(id)?;
-        Ok(layer.xattrs(id)?.into_iter().filter(|(name, _)| name != layer::OPAQUE).collect())
+        Ok(layer.xattrs(id)?.into_iter().filter(|(name, _)| !layer::is_bookkeeping(name)).collect())
     }
 }

@@ -20,9 +20,10 @@ use caps::CapSet;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
-use nix::unistd::{chdir, chroot};
+use nix::sys::stat::stat;
+use nix::unistd::{Pid, chdir, chroot};
 
-use super::{HOST, NONE, find_program, mount_memory, scratch_space};
+use super::{HOST, NONE, find_program, mount_memory, scratch_space, statx};
 use crate::sys::process::detach;
 
 /// In the program's namespace, a tmpfs covers the first of these that the host has. The program needs none of them.
@@ -135,14 +136,17 @@ impl Helper<'_> {
             let _ = umount2(&mount_point, MntFlags::MNT_DETACH);
             bail!("{name} failed: {}", String::from_utf8_lossy(&fs::read(log_path)?).trim());
         }
+        // Kernels that cannot lend a descriptor do not send the request either.
+        let _ = statx::decline(Pid::from_raw(child.id() as i32), &mount_point);
         Ok(mount_point)
     }
 }
 
 fn has_mounted(child: &mut Child, mount_point: &Path, device_beneath: u64) -> Result<bool> {
     while child.try_wait()?.is_none() {
-        match mount_point.metadata() {
-            Ok(status) if status.dev() == device_beneath => std::thread::sleep(POLL_INTERVAL),
+        // Not `metadata`: see `statx`.
+        match stat(mount_point) {
+            Ok(status) if status.st_dev == device_beneath => std::thread::sleep(POLL_INTERVAL),
             status => return Ok(status.is_ok()),
         }
     }

@@ -8,6 +8,7 @@ mod ext;
 mod helper;
 mod lock;
 mod stack;
+mod statx;
 mod writers;
 
 use std::path::{Path, PathBuf};
@@ -22,6 +23,8 @@ pub use self::writers::Writers;
 use crate::image::Volume;
 
 const HOST: &str = "/host";
+/// Searched after `PATH`. Debian keeps e2fsprogs off a user's, and Apptainer's packages bring their own FUSE programs.
+const PROGRAM_FOLDERS: [&str; 3] = ["/usr/sbin", "/sbin", "/usr/libexec/apptainer/bin"];
 const NONE: Option<&str> = None;
 
 /// Where changes go.
@@ -49,8 +52,7 @@ fn mount_memory(at: &Path) -> nix::Result<()> {
     mount(Some("tmpfs"), at, Some("tmpfs"), MsFlags::MS_NOSUID, Some("mode=755"))
 }
 
-/// Debian keeps file system tools where a user's `PATH` does not look.
 fn find_program(name: &str) -> Option<PathBuf> {
-    let in_system = || ["/usr/sbin", "/sbin"].iter().map(|folder| Path::new(folder).join(name)).find(|it| it.is_file());
-    crate::host::find_program(name).or_else(in_system)
+    let off_path = || PROGRAM_FOLDERS.iter().map(|folder| Path::new(folder).join(name)).find(|path| path.is_file());
+    crate::host::find_program(name).or_else(off_path)
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,6 +12,7 @@ use nix::sys::statfs::statfs;
 
 use super::helper::{FUSE_OVERLAYFS, Helper};
 use super::{HOST, NONE, Upper, mount_writable_ext, scratch_space};
+use crate::image::layer::WHITEOUT_PREFIX;
 use crate::message;
 
 /// File systems that the kernel takes no upper layer on, by their magic numbers.
@@ -69,10 +70,17 @@ fn lay_out(directory: PathBuf) -> Result<PathBuf> {
 
 impl Stack<'_> {
     fn mount(&self) -> Result<()> {
-        // An overlay directory on such a file system was written by fuse-overlayfs, and the kernel misses its deletions.
-        let is_foreign = |lower: &PathBuf| lower.ends_with("upper") && shared_file_system(lower).is_some();
-        if self.lowers.iter().any(is_foreign) && self.mount_with_fuse().is_ok() {
-            return Ok(());
+        let read_only = self.lowers.iter().filter(|lower| lower.ends_with("upper")).filter_map(|upper| upper.parent());
+        let foreign: Vec<_> = read_only.chain(self.writable.as_deref()).filter(|it| was_written_by_fuse(it)).collect();
+        if !foreign.is_empty() {
+            let Err(error) = self.mount_with_fuse() else { return Ok(()) };
+            for directory in foreign.into_iter().filter(|directory| has_deletion_entries(directory.join("upper"))) {
+                let path = as_on_host(directory);
+                message::warning(format_args!(
+                    "files deleted in {} will show again; to hide them, {error:#}",
+                    path.display()
+                ));
+            }
         }
         let Err(errno) = self.mount_with_kernel(&scratch_space()?) else { return Ok(()) };
         let refusal = match self.writable.as_deref().and_then(|path| Some((path, shared_file_system(path)?))) {
@@ -134,9 +142,26 @@ impl Stack<'_> {
     }
 }
 
-/// For a directory of the host.
+/// Whether fuse-overlayfs, which Apptainer uses, was the last to write to an overlay directory of the host. It spells
+/// some deletions in a way that the kernel does not know. The kernel leaves `work/work` with no permissions at all.
+fn was_written_by_fuse(directory: &Path) -> bool {
+    directory.starts_with(HOST) && directory.join("work/work").symlink_metadata().is_ok_and(|it| it.mode() & 0o777 != 0)
+}
+
+fn has_deletion_entries(upper: PathBuf) -> bool {
+    let mut pending = vec![upper];
+    while let Some(directory) = pending.pop() {
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(WHITEOUT_PREFIX.as_bytes()) {
+                return true;
+            }
+            pending.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then(|| entry.path()));
+        }
+    }
+    false
+}
+
 fn shared_file_system(path: &Path) -> Option<&'static str> {
-    path.strip_prefix(HOST).ok()?;
     let magic = statfs(path).ok()?.filesystem_type().0 as u32;
     SHARED_FILE_SYSTEMS.iter().find(|(known, _)| *known == magic).map(|(_, name)| *name)
 }

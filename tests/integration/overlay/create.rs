@@ -11,7 +11,7 @@ fn a_new_overlay_has_its_size_its_directories_and_its_owner() {
     let text = r#"gpurun overlay create --create-dir /data/a,b dense.img; gpurun overlay create -S -f -s 1024 sparse.img
         plain -o dense.img:ro 'ls -d /data/a /b'
         for image in dense sparse; do debugfs -R 'stat upper' $image.img | awk '/^User/ { print $2 }'; done; ls -A"#;
-    script(&scratch, text).run().prints(&format!("/b\n/data/a\n{}\n0\ndense.img\nsparse.img\n", account().uid));
+    script(&scratch, text).run().prints(format!("/b\n/data/a\n{}\n0\ndense.img\nsparse.img\n", account().uid));
     let [dense, sparse] = ["dense.img", "sparse.img"].map(|name| scratch.path(name).metadata().unwrap());
     assert_eq!((dense.len(), sparse.len()), (64 << 20, 1 << 30));
     assert!(dense.blocks() * 512 >= dense.len() && sparse.blocks() * 512 < sparse.len() / 10);
@@ -22,10 +22,10 @@ fn a_new_overlay_has_its_size_its_directories_and_its_owner() {
 fn an_embedded_overlay_always_applies_and_is_written_only_when_asked() {
     require_writing!();
     let scratch = Scratch::new();
-    let text = r#"cp $IMG/def.sif x.sif; gpurun overlay create x.sif
+    let text = r#"cp $IMG/plain.sif x.sif; gpurun overlay create x.sif
         gpurun --writable x.sif sh -c "$CHANGE; echo Changed help. > /.singularity.d/runscript.help"
         gpurun x.sif sh -c "$OBSERVE; ! touch /x"; plain -o x.sif:ro "$OBSERVE"; gpurun run-help x.sif"#;
-    script(&scratch, text).run().prints(&format!("{CHANGED}{CHANGED}Changed help.\n"));
+    script(&scratch, text).run().prints(format!("{CHANGED}{CHANGED}Changed help.\n"));
     scratch.gpurun(["overlay", "create", "x.sif"]).run().exits(255).stderr_has("already has one");
 }
 

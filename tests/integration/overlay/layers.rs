@@ -8,7 +8,7 @@ fn a_directory_records_changes_and_they_hold_when_it_is_read_only() {
     let scratch = Scratch::new();
     let text = r#"d='a, b é'; mkdir "$d"; ln -s "$d" ov
         plain -o ov "$CHANGE"; plain -o ov "$OBSERVE"; plain -o ov:ro "$OBSERVE; ! touch /x""#;
-    script(&scratch, text).run().prints(&CHANGED.repeat(2));
+    script(&scratch, text).run().prints(CHANGED.repeat(2));
     assert_eq!(scratch.read("a, b é/upper/opt/app/file.txt"), "changed\n");
 }
 
@@ -29,6 +29,7 @@ fn deletions_hold_in_every_spelling() {
     let scratch = Scratch::new();
     scratch.write("tree/upper/opt/app/.wh.keep.txt", "");
     scratch.write("tree/upper/opt/tools/new", "");
+    scratch.write("tree/upper/opt/tools/.wh.hides-nothing", "");
     let expected = "/opt/app:\nbadinterp\nfile.txt\nnoexec.sh\n\n/opt/tools:\nnew\n";
     for opaque in [
         "ea_set upper/opt/tools trusted.overlay.opaque y",
@@ -38,7 +39,7 @@ fn deletions_hold_in_every_spelling() {
     ] {
         let text = r#"rm -f e.img; mkfs.ext3 -q -d tree e.img 4M >&2; debugfs -w -f - e.img <<< "$1" >&2
             for how in --nv --unsquash; do plain $how -o e.img:ro 'ls -A /opt/app /opt/tools; test ! -e /opt/app/keep.txt'; done"#;
-        script(&scratch, text).arg(opaque).run().prints(&expected.repeat(2));
+        script(&scratch, text).arg(opaque).run().prints(expected.repeat(2)).stderr_lacks("ls: ");
     }
     let text = "touch tree/upper/opt/tools/.wh..wh..opq; mksquashfs tree/upper s.sqfs >&2; plain -o s.sqfs 'ls -A /opt/app /opt/tools'";
     script(&scratch, text).run().prints(expected);
@@ -58,7 +59,7 @@ fn memory_takes_more_than_64_mib_and_keeps_nothing() {
     require!(Fixtures);
     let text = r#"plain --writable-tmpfs "$CHANGE; $OBSERVE; dd if=/dev/zero of=/big bs=1M count=100 && stat -c %s /big"
         plain 'cat /opt/app/file.txt'"#;
-    script(&Scratch::new(), text).run().prints(&format!("{CHANGED}104857600\noriginal\n"));
+    script(&Scratch::new(), text).run().prints(format!("{CHANGED}104857600\noriginal\n"));
 }
 
 /// The kernel takes no overlayfs as an upper layer, just as it takes no NFS or Lustre.
@@ -69,8 +70,9 @@ const REFUSED_PLACE: &str = r#"mkdir -p /mnt; mount -t tmpfs none /mnt; cd /mnt;
 fn fuse_overlayfs_steps_in_where_the_kernel_refuses() {
     require!(Fixtures, Root, Program("fuse-overlayfs"));
     let scratch = Scratch::new();
-    let text = r#"plain -o /mnt/ov "$CHANGE"; plain -o /mnt/ov "$OBSERVE; grep -c ' / fuse.fuse-overlayfs' /proc/mounts""#;
-    script(&scratch, text).prelude(&format!("({REFUSED_PLACE})")).run().prints(&format!("{CHANGED}1\n"));
+    let text =
+        r#"plain -o /mnt/ov "$CHANGE"; plain -o /mnt/ov "$OBSERVE; grep -c ' / fuse.fuse-overlayfs' /proc/mounts""#;
+    script(&scratch, text).prelude(format!("({REFUSED_PLACE})")).run().prints(format!("{CHANGED}1\n"));
     wait_until_nothing_is_left(&scratch);
 }
 
@@ -78,7 +80,7 @@ fn fuse_overlayfs_steps_in_where_the_kernel_refuses() {
 fn a_refusal_without_fuse_overlayfs_names_the_remedy() {
     require!(Fixtures, Root);
     let scratch = Scratch::new();
-    let job = scratch.command(scratch.bin("gpurun")).env("PATH", "/nowhere").prelude(&format!("({REFUSED_PLACE})"));
+    let job = scratch.command(scratch.bin("gpurun")).env("PATH", "/nowhere").prelude(format!("({REFUSED_PLACE})"));
     let outcome = job.args(["-o", "/mnt/ov"]).arg(fixture("plain.sif")).arg("true").run();
     outcome.exits(255).stderr_has("kernel refuses the overlay").stderr_has("hint: put fuse-overlayfs on PATH");
 }

@@ -4,6 +4,7 @@ use super::*;
 
 const THEIRS: &str = r#"theirs() { PATH=$(dirname "$REAL_APPTAINER"):$PATH APPTAINER_IGNORE_FAKEROOT_COMMAND=1 "$REAL_APPTAINER" -s "$@"; }"#;
 
+/// Apptainer itself misses some of an overlay's deletions when it mounts it read-only, so it is not asked to.
 #[test]
 fn each_reads_what_the_other_created_and_wrote() {
     require_writing!();
@@ -11,11 +12,32 @@ fn each_reads_what_the_other_created_and_wrote() {
     let text = r#"for pair in 'theirs gpurun' 'gpurun theirs'; do set -- $pair; mkdir $1; cd $1
         mkdir directory; $1 overlay create -S o.img; cp $IMG/plain.sif x.sif; $1 overlay create -S x.sif
         for overlay in directory o.img; do
-            $1 exec -o $overlay $IMG/plain.sif sh -c "$CHANGE"; $2 exec -o $overlay:ro $IMG/plain.sif sh -c "$OBSERVE"
+            $1 exec -o $overlay $IMG/plain.sif sh -c "$CHANGE"; gpurun -o $overlay:ro $IMG/plain.sif sh -c "$OBSERVE"
+            $2 exec -o $overlay $IMG/plain.sif sh -c "touch /opt/tools/new; $OBSERVE"
         done
-        $1 exec -w x.sif sh -c "$CHANGE"; $2 exec x.sif sh -c "$OBSERVE"
-        $2 exec -o o.img $IMG/plain.sif sh -c "touch /opt/tools/new; $OBSERVE"; cd ..; done"#;
-    script(&Scratch::new(), &format!("{THEIRS}\n{text}")).time_limit(180).run().prints(&CHANGED.repeat(8));
+        $1 exec -w x.sif sh -c "$CHANGE"; $2 exec -w x.sif sh -c "$OBSERVE"; gpurun x.sif sh -c "$OBSERVE"; cd ..; done
+        theirs exec -o gpurun/o.img:ro $IMG/plain.sif cat /opt/app/file.txt"#;
+    let outcome = script(&Scratch::new(), &format!("{THEIRS}\n{text}")).time_limit(180).run();
+    outcome.prints(CHANGED.repeat(12) + "changed\n").stderr_lacks("ls: ");
+}
+
+/// The libfuse that comes with it leaves a request for a birth time unanswered.
+#[test]
+fn the_fuse_overlayfs_beside_apptainer_works_too() {
+    require_writing!();
+    require!(Apptainer);
+    let text = r#"PATH=${PATH%%:*}:$(dirname "$REAL_APPTAINER"):$PATH; plain -o o.img "$CHANGE; $OBSERVE""#;
+    script(&with_overlay(), text).run().prints(CHANGED);
+}
+
+#[test]
+fn a_directory_that_apptainer_wrote_draws_a_warning_without_fuse_overlayfs() {
+    require_writing!();
+    require!(Apptainer);
+    let text = r#"mkdir ov; theirs exec -o ov $IMG/plain.sif sh -c "$CHANGE"
+        PATH=${PATH%%:*} plain -o ov:ro 'cat /opt/app/file.txt'"#;
+    let outcome = script(&Scratch::new(), &format!("{THEIRS}\n{text}")).run();
+    outcome.prints("changed\n").stderr_has("will show again").stderr_has("fuse-overlayfs");
 }
 
 #[test]
@@ -28,5 +50,5 @@ fn each_respects_the_others_lock() {
         until [ -e ready ]; do sleep 0.05; done
         for other in ro rw; do $2 exec -o o.img:$other $IMG/plain.sif true && echo -n "shared " || echo -n "$? "; done
         touch stop; wait $!; done; done"#;
-    script(&scratch, &format!("{THEIRS}\n{text}")).time_limit(180).run().prints(&"shared 255 255 255 ".repeat(2));
+    script(&scratch, &format!("{THEIRS}\n{text}")).time_limit(180).run().prints("shared 255 255 255 ".repeat(2));
 }

@@ -16,10 +16,14 @@ fn the_image_is_closed_and_free_when_the_launch_returns() {
     let scratch = with_overlay();
     for options in ["-o o.img", "--pid -o o.img", "--fakeroot -o o.img"] {
         scratch.copy(fixture("overlay.img"), "o.img");
-        script(&scratch, &format!(r#"plain {options} "$CHANGE; exit 7" || echo $?; cp o.img copy.img"#)).run().prints("7\n");
+        script(&scratch, &format!(r#"plain {options} "$CHANGE; exit 7" || echo $?; cp o.img copy.img"#))
+            .run()
+            .prints("7\n");
         assert!(!is_locked(&scratch.path("o.img")), "{options}");
         assert_sound(&scratch, "copy.img");
-        script(&scratch, r#"plain -o copy.img:ro "$OBSERVE"; plain -o copy.img "$OBSERVE""#).run().prints(&CHANGED.repeat(2));
+        script(&scratch, r#"plain -o copy.img:ro "$OBSERVE"; plain -o copy.img "$OBSERVE""#)
+            .run()
+            .prints(CHANGED.repeat(2));
     }
     wait_until_nothing_is_left(&scratch);
 }
@@ -43,7 +47,8 @@ fn the_helpers_survive_signals_to_the_whole_job() {
     require_writing!();
     let scratch = with_overlay();
     let job = scratch.gpurun(["-o", "o.img"]).arg(fixture("plain.sif"));
-    let mut job = job.args(["sh", "-c", &format!("echo ready; until [ -e go ]; do sleep 0.05; done; {SYNC_A_FILE}")]).spawn();
+    let mut job =
+        job.args(["sh", "-c", &format!("echo ready; until [ -e go ]; do sleep 0.05; done; {SYNC_A_FILE}")]).spawn();
     job.wait_for("ready");
     assert_eq!(helpers(&scratch).len(), 2);
     for (_, helper) in helpers(&scratch) {
@@ -103,7 +108,7 @@ fn an_instance_writes_and_lets_go_when_stopped() {
     let text = r#"gpurun instance start -o o.img $IMG/def.sif writer >&2; gpurun exec instance://writer sh -c "$CHANGE"
         plain -o o.img true 2>&1 | grep -c 'in use by a job that writes'
         gpurun instance stop writer >&2; plain -o o.img:ro "$OBSERVE""#;
-    script(&scratch, text).run().prints(&format!("1\n{CHANGED}"));
+    script(&scratch, text).run().prints(format!("1\n{CHANGED}"));
     assert_sound(&scratch, "o.img");
 }
 
@@ -126,7 +131,8 @@ fn data_images_and_an_ext3_root_are_writable_beside_an_overlay() {
 fn a_fresh_file_system_becomes_an_overlay_and_a_full_one_says_so() {
     require_writing!();
     let scratch = Scratch::new();
-    let text = r#"mkfs.ext3 -q e.img 4M >&2; plain -o e.img "$CHANGE; $OBSERVE; ! dd if=/dev/urandom of=/big bs=1M count=8""#;
+    let text =
+        r#"mkfs.ext3 -q e.img 4M >&2; plain -o e.img "$CHANGE; $OBSERVE; ! dd if=/dev/urandom of=/big bs=1M count=8""#;
     script(&scratch, text).run().prints(CHANGED).stderr_has("No space left");
 }
 

@@ -1,0 +1,57 @@
+//! Extraction, and nodes without FUSE.
+
+use super::*;
+
+const NO_FUSE: &str = "touch /dev/shm/.gpurun-no-fuse.$$; chmod 0 /dev/shm/.gpurun-no-fuse.$$
+    mount --bind /dev/shm/.gpurun-no-fuse.$$ /dev/fuse; rm /dev/shm/.gpurun-no-fuse.$$";
+
+#[test]
+fn an_extracted_tree_equals_its_source() {
+    require!(Program("setfattr"));
+    let scratch = Scratch::new();
+    let (source, copy) = (varied_tree(&scratch), scratch.mkdir("copy"));
+    let mut bytes = 0;
+    image::extract(&*Image::open(&source).unwrap().tree, &copy, &mut |count| bytes += count).unwrap();
+    assert_same_tree(&describe_image(&copy), &describe_image(&source), "the copy");
+    assert!(bytes > 68_000_000);
+    scratch.bash("test $(du -sm copy | cut -f 1) -lt 8").as_caller().run().succeeds();
+}
+
+#[test]
+fn without_fuse_ranks_extract_once_and_say_so() {
+    require!(Fixtures, Root);
+    let scratch = Scratch::new();
+    let script = "for rank in 1 2 3 4; do gpurun -B $W:/new/place $IMG/plain.sif sh -c 'cat /etc/marker; ! touch /x 2>&-' & done; wait";
+    let outcome = scratch.bash(script).prelude(NO_FUSE).run();
+    outcome.prints("fixture\n".repeat(4));
+    outcome.check(outcome.stderr.matches("without FUSE: extracting").count() == 1, "one extraction");
+    scratch.bash("stat -c %a $GPURUN_NODE_CACHE/gpurun-*/extracted-1").run().prints("700\n");
+}
+
+#[test]
+fn a_failed_or_killed_extraction_is_never_used() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let script = "(ulimit -f 100; exec gpurun --unsquash $IMG/plain.sif true) || echo killed
+        (trap '' XFSZ; ulimit -f 100; exec gpurun --unsquash $IMG/plain.sif true) || echo $?
+        gpurun --unsquash $IMG/plain.sif cat /etc/marker; ls $GPURUN_NODE_CACHE/gpurun-*/extracted-1 | wc -l";
+    scratch.bash(script).run().prints("killed\n255\nfixture\n2\n").stderr_has("cannot extract /bin/busybox");
+}
+
+#[test]
+fn directories_that_nobody_can_enter_are_extracted_and_cleaned_away() {
+    require!(Fixtures, Program("mksquashfs"));
+    let script = "mksquashfs $IMG/rootfs x.sqfs -noD -p 'shut d 0 0 0' -p 'shut/file f 4755 0 0 echo' -p 'node c 666 0 0 1 3' >&2
+        gpurun --unsquash x.sqfs sh -c 'stat -c %a /shut; test ! -e /node'
+        gpurun --unsquash --fakeroot x.sqfs stat -c %a /shut/file
+        gpurun cache clean -f >&2; find $GPURUN_NODE_CACHE -name shut";
+    Scratch::new().bash(script).run().prints("0\n755\n");
+}
+
+#[test]
+fn a_directory_that_contains_itself_is_refused() {
+    require!(Program("debugfs"));
+    let scratch = Scratch::new();
+    scratch.bash("mke2fs -q e.img 1M; printf 'mkdir a\\nln a a/again\\n' | debugfs -w -f - e.img").run().succeeds();
+    scratch.gpurun(["--unsquash", "e.img", "true"]).run().exits(255).stderr_has("twice");
+}
