@@ -79,9 +79,10 @@ fn split_flag(text: &[u8]) -> Result<Vec<(Bytes, Bytes)>> {
 fn read_file(file: &Path, host: &Variables, container: &Container) -> Result<Vec<(Bytes, Bytes)>> {
     let mut shell = Shell::new("gpurun", Vec::new(), Powers::VariablesOnly, TIME_LIMIT);
     let text = shell.read_script(file).with_context(|| format!("cannot read --env-file {}", file.display()))?;
-    if text.contains(&0) {
+    let has_old_mac_lines = text.trim_ascii_end().contains(&b'\r') && !text.contains(&b'\n');
+    if text.contains(&0) || has_old_mac_lines {
         bail!(
-            "--env-file {} is not a text file\nhint: save it as UTF-8, with one NAME=VALUE on each line",
+            "--env-file {} is not a text file\nhint: save it as UTF-8, with Unix or Windows line endings",
             file.display()
         );
     }

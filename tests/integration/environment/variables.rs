@@ -70,6 +70,7 @@ fn a_wrong_env_file_gets_its_line_and_cause() {
         ("A=1\nB=two words\n", "f: line 2: `words` would be run"),
         ("A=1\n\nB='open\n", "f: line 3: syntax error"),
         ("A\0=\0x\0", "is not a text file"),
+        ("A=1\rB=2\r", "line endings"),
     ];
     for (text, cause) in cases {
         scratch.write("f", text);
