@@ -1,5 +1,6 @@
 //! Looks around in a tree without ever failing. Damage is remembered for the report.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::ops::ControlFlow;
@@ -15,12 +16,16 @@ use crate::image::{Child, resolve};
 const TEXT_LIMIT: u64 = 256 << 10;
 /// How many entries of one directory are looked at.
 const LISTING_LIMIT: usize = 100_000;
-/// In a directory of more bytes than this, a few lookups cost less than a listing.
+/// In a directory of more bytes or entries than this, a few lookups cost less than a listing.
 const LARGE_DIRECTORY: u64 = 4096;
+const MANY_ENTRIES: usize = 32;
+/// The most components of a folder's path.
+const DEPTH_LIMIT: usize = 128;
 const DAMAGE_LIMIT: usize = 8;
 
 pub struct Files<'a> {
     pub tree: &'a dyn Tree,
+    folders: Mutex<HashMap<PathBuf, Option<Found>>>,
     damage: Mutex<Vec<Remark>>,
 }
 
@@ -49,7 +54,7 @@ pub fn nearness(left: &Path, right: &Path) -> usize {
 
 impl<'a> Files<'a> {
     pub fn new(tree: &'a dyn Tree) -> Self {
-        Files { tree, damage: Mutex::default() }
+        Files { tree, folders: Mutex::default(), damage: Mutex::default() }
     }
 
     pub fn damage(&self) -> Vec<Remark> {
@@ -68,19 +73,39 @@ impl<'a> Files<'a> {
         result.inspect_err(remember).ok()
     }
 
-    fn find(&self, path: &Path, kind: Kind) -> Option<Found> {
-        let resolved = self.tolerate(path, resolve(self.tree, path))?;
-        let node = resolved.node?;
-        let attributes = self.tolerate(path, self.tree.attributes(node))?;
-        (attributes.kind == kind).then_some(Found { path: resolved.path, node, attributes })
+    /// Most paths share their folder with an earlier one, and in a directory each step is a system call.
+    fn locate(&self, path: &Path) -> Option<Found> {
+        let (mut resolved, mut node) = (PathBuf::from("/"), None);
+        if let Some((parent, name)) = path.parent().zip(path.file_name()) {
+            let folder = self.folder(parent)?;
+            node = Some(self.tolerate(path, self.tree.lookup(folder.node, name))??);
+            resolved = folder.path.join(name);
+        }
+        let found = |path: PathBuf, node| {
+            Some(Found { attributes: self.tolerate(&path, self.tree.attributes(node))?, path, node })
+        };
+        node.and_then(|node| found(resolved, node)).filter(|found| found.attributes.kind != Kind::Symlink).or_else(
+            || {
+                let resolved = self.tolerate(path, resolve(self.tree, path))?;
+                found(resolved.path, resolved.node?)
+            },
+        )
     }
 
     pub fn file(&self, path: impl AsRef<Path>) -> Option<Found> {
-        self.find(path.as_ref(), Kind::File)
+        self.locate(path.as_ref()).filter(|found| found.attributes.kind == Kind::File)
     }
 
     pub fn folder(&self, path: impl AsRef<Path>) -> Option<Found> {
-        self.find(path.as_ref(), Kind::Directory)
+        let path = path.as_ref();
+        let known = || self.folders.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(folder) = known().get(path) {
+            return folder.clone();
+        }
+        let is_sane = path.components().nth(DEPTH_LIMIT).is_none();
+        let folder = is_sane.then(|| self.locate(path))?.filter(|found| found.attributes.kind == Kind::Directory);
+        known().insert(path.to_owned(), folder.clone());
+        folder
     }
 
     /// Whether a folder has an entry of this name, of any kind.
@@ -116,7 +141,11 @@ impl<'a> Files<'a> {
     }
 
     pub fn names_in(&self, folder: &Found) -> Vec<String> {
-        let children = self.children(&folder.path, folder.node, LISTING_LIMIT);
+        self.first_names(folder, LISTING_LIMIT)
+    }
+
+    fn first_names(&self, folder: &Found, limit: usize) -> Vec<String> {
+        let children = self.children(&folder.path, folder.node, limit);
         let mut names: Vec<_> = children.into_iter().filter_map(|child| child.name.into_string().ok()).collect();
         names.sort();
         names
@@ -124,9 +153,8 @@ impl<'a> Files<'a> {
 
     /// All the names in a small folder, but only those of `likely` that a large one has.
     pub fn names_among(&self, folder: &Found, likely: impl Iterator<Item = String>) -> Vec<String> {
-        if folder.attributes.size <= LARGE_DIRECTORY {
-            return self.names_in(folder);
-        }
-        likely.filter(|name| self.has(folder, name)).collect()
+        let listed = (folder.attributes.size <= LARGE_DIRECTORY).then(|| self.first_names(folder, MANY_ENTRIES));
+        let complete = listed.filter(|names| names.len() < MANY_ENTRIES);
+        complete.unwrap_or_else(|| likely.filter(|name| self.has(folder, name)).collect())
     }
 }

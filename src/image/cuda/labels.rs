@@ -25,7 +25,7 @@ impl Labels<'_> {
         let mut folders = file.ancestors().skip(1).map(|folder| self.of_folder(folder, component));
         folders.find(|labels| !labels.is_empty()).unwrap_or_else(|| {
             // The variables describe the base image, and nothing that pip or conda added.
-            let is_added = self.survey.packages.iter().any(|folder| file.starts_with(folder));
+            let is_added = self.survey.is_in_packages(file);
             self.of_base_image().filter(|_| !is_added).into_iter().collect()
         })
     }

@@ -27,7 +27,7 @@ struct Sighting<'a> {
 /// Notes on the files that no main user loads. The distribution's thousand files are not worth opening for that.
 pub fn add_bystanders(inspector: &Inspector, facts: &mut Facts) {
     let Inspector { files, survey, .. } = inspector;
-    let is_worthwhile = |path: &&PathBuf| !is_from_distribution(path) || is_in_packages(inspector, path);
+    let is_worthwhile = |path: &&PathBuf| !is_from_distribution(path) || survey.is_in_packages(path);
     let users = facts.users.iter().chain(&facts.bystanders);
     let mut seen: HashSet<PathBuf> =
         users.flat_map(|user| user.kernels.iter().map(|it| &it.file).chain([&user.file])).cloned().collect();
@@ -84,10 +84,6 @@ fn rank(inspector: &Inspector, user: &User, runscript: &str) -> Option<u8> {
 fn is_on_the_side(path: &Path) -> bool {
     let text = path.to_string_lossy().to_ascii_lowercase();
     text.split(|character: char| !character.is_ascii_alphabetic()).any(|word| SIDE_WORDS.contains(&word))
-}
-
-fn is_in_packages(inspector: &Inspector, path: &Path) -> bool {
-    path.ancestors().any(|folder| inspector.survey.packages.contains(folder))
 }
 
 fn open<'a>(inspector: &'a Inspector, path: &Path) -> Option<Binary<'a>> {

@@ -219,7 +219,7 @@ impl<'a> Closure<'a> {
         let copies = survey.named(is_same).filter(|path| !path.iter().any(|name| name == "stubs"));
         let copy = copies.filter_map(|path| files.file(path)).max_by_key(|copy| nearness(&copy.path, needed_by));
         // Python packages load their CUDA wheels by path, before the loader has to look for them.
-        let is_preloaded = survey.packages.iter().any(|folder| needed_by.starts_with(folder));
+        let is_preloaded = survey.is_in_packages(needed_by);
         if copy.is_none() || loader.has_cache() && !is_preloaded {
             let found_at = copy.as_ref().map(|copy| copy.path.clone());
             self.user.missing.push(MissingLibrary {

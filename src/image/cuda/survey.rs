@@ -80,6 +80,10 @@ impl Survey {
         self.libraries.iter().filter(move |path| is_wanted(name_of(path)))
     }
 
+    pub fn is_in_packages(&self, path: &Path) -> bool {
+        path.ancestors().any(|folder| self.packages.contains(folder))
+    }
+
     fn visit_usual_places(&mut self, files: &Files, variables: &Variables, loader: &Loader) {
         let mut prefixes: BTreeSet<PathBuf> = variables.folders("PATH").map(|bin| folder_of(bin).to_owned()).collect();
         let below = |parent: &Path, prefix: &str| -> Vec<PathBuf> {

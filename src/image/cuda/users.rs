@@ -227,7 +227,7 @@ impl<'a> Inspector<'a> {
 
     fn is_in_environment(&self, path: &Path) -> bool {
         let is_conda = |folder: &Path| self.files.folder(folder.join("conda-meta")).is_some();
-        path.ancestors().any(|folder| self.survey.packages.contains(folder) || is_conda(folder))
+        self.survey.is_in_packages(path) || path.ancestors().any(is_conda)
     }
 
     /// An image with no program of its own is judged by its toolkits.

@@ -82,7 +82,11 @@ impl Labels<'_> {
             contents.and_then(|contents| search(contents, 0..GLANCE_LIMIT, runtime_constant)).into_iter().collect()
         };
         let labelled = || self.labelled(library, labels::RUNTIME);
-        refine(in_name(&library.path, "11.0"), &library.path, &[&in_code, &labelled])
+        // A wheel's label is as sure as its code, and costs less to read.
+        let is_wheel = self.survey.is_in_packages(&library.path);
+        let clues: [&dyn Fn() -> Vec<Version>; 2] =
+            if is_wheel { [&labelled, &in_code] } else { [&in_code, &labelled] };
+        refine(in_name(&library.path, "11.0"), &library.path, &clues)
     }
 
     pub fn compiler(&self, kind: CompilerKind, file: &Found, depth: Depth) -> Option<Compiler> {
