@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use super::files::Files;
 
 const SCRIPTS: &str = "/.singularity.d/env";
+/// Singularity's own, whose assignments apply only to an app or to a user's options.
+const STOCK_SCRIPTS: &[&str] = &["94-appsbase.sh", "95-apps.sh", "99-base.sh", "99-runtimevars.sh"];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SCRIPT_LIMIT: usize = 64;
 const VARIABLE_LIMIT: usize = 1024;
@@ -33,7 +35,8 @@ impl Variables {
                 variables.set(name, value.into(), Path::new("the image's configuration"));
             }
         }
-        for name in files.names(SCRIPTS).iter().filter(|name| name.ends_with(".sh")).take(SCRIPT_LIMIT) {
+        let is_the_images_own = |name: &&String| name.ends_with(".sh") && !STOCK_SCRIPTS.contains(&name.as_str());
+        for name in files.names(SCRIPTS).iter().filter(is_the_images_own).take(SCRIPT_LIMIT) {
             let script = Path::new(SCRIPTS).join(name);
             variables.assign(&files.text(&script).unwrap_or_default(), &script);
         }
@@ -62,7 +65,10 @@ impl Variables {
             let (name, rest) = split_name(line);
             if let Some(mut word) = rest.strip_prefix('=').filter(|_| !name.is_empty()) {
                 let value = self.expand(&mut word, 0);
-                self.set(name, value, file);
+                // An empty value mostly comes from a variable that only the job has.
+                if !value.is_empty() {
+                    self.set(name, value, file);
+                }
             }
         }
     }
@@ -131,6 +137,7 @@ mod tests {
             ("export X=/b${X:+:$X}", "/b"),
             (r"export X='it'\''s $Y'", "it's $Y"),
             ("X=1\n# X=2", "1"),
+            ("X=1\nif [ -n \"$Y\" ]; then\n  X=$Y\nfi", "1"),
         ];
         for (script, expected) in cases {
             let mut variables = Variables::default();

@@ -177,6 +177,12 @@ fn a_program_without_cuda_is_no_cuda_and_a_script_stands_for_the_image() {
 }
 
 #[test]
+fn a_program_is_found_on_the_path_of_an_image_that_apptainer_built() {
+    require!(Fixtures);
+    check(&Scratch::new(), &fixture("def.sif"), NEW, "a100", Some("ls")).is("no-cuda");
+}
+
+#[test]
 fn an_images_links_never_lead_to_the_hosts_files() {
     require!(Program("cc"));
     let scratch = Scratch::new();
