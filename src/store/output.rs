@@ -77,8 +77,9 @@ impl Output {
     /// Lets `fill` create the new image in a private folder, and then swaps it for the old one.
     fn in_staging(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let unwritable = |error: io::Error| pending::unwritable(self.folder(), &error);
+        pending::remove_abandoned(self.folder());
         let staging = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(self.folder()).map_err(unwritable)?.keep();
-        let (new, old) = (staging.join("new"), staging.join("old"));
+        let (new, old) = (staging.join("new"), staging.join(pending::SET_ASIDE));
         let outcome = fill(&new)
             .and_then(|()| self.check())
             .and_then(|()| swap(&new, &self.plain_path(), &old).map_err(unwritable));

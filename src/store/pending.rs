@@ -20,6 +20,8 @@ use crate::format::region::Region;
 
 /// Starts the names of files and folders that are not complete.
 pub const PARTIAL: &str = ".gpurun-partial-";
+/// In a partial folder, the image that is being replaced. It may be the only copy.
+pub const SET_ASIDE: &str = "old";
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// What to do about a file that has the name already.
@@ -134,7 +136,8 @@ fn own_link(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-fn remove_abandoned(folder: &Path) {
+/// Removes what kills left in a folder more than a day ago.
+pub fn remove_abandoned(folder: &Path) {
     for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
         let is_abandoned = |metadata: std::fs::Metadata| {
             let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
@@ -143,7 +146,10 @@ fn remove_abandoned(folder: &Path) {
         if entry.file_name().as_encoded_bytes().starts_with(PARTIAL.as_bytes())
             && entry.metadata().is_ok_and(is_abandoned)
         {
-            let _ = std::fs::remove_file(entry.path());
+            let path = entry.path();
+            if std::fs::remove_file(&path).is_err() && !path.join(SET_ASIDE).exists() {
+                let _ = crate::image::remove_tree(&path);
+            }
         }
     }
 }
@@ -182,7 +188,14 @@ mod tests {
         for (path, days) in paths.iter().zip([2, 0, 2]) {
             File::create(path).unwrap().set_modified(SystemTime::now() - days * ABANDONED_AFTER).unwrap();
         }
+        let folders = ["new", SET_ASIDE].map(|inside| {
+            let path = folder.path().join(format!("{PARTIAL}with-{inside}"));
+            std::fs::create_dir_all(path.join(inside)).unwrap();
+            File::open(&path).unwrap().set_modified(SystemTime::now() - 2 * ABANDONED_AFTER).unwrap();
+            path
+        });
         Pending::create_named(folder.path(), 0o644).unwrap();
+        assert_eq!(folders.map(|path| path.exists()), [false, true]);
         assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
     }
 }

@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
@@ -22,6 +22,7 @@ use crate::store::remote::retry::{Failure, Patience};
 use crate::store::{Conversion, Fetch, Source};
 
 pub const RECORD: &str = "record.json";
+const FAILURE: &str = "failure";
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(3);
 const PULL_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -76,7 +77,10 @@ impl Entry<'_> {
             let access = nix::unistd::access(&self.folder, nix::unistd::AccessFlags::W_OK);
             access.map_err(|errno| pending::unwritable(&self.folder, &errno.into()))
         });
-        let is_settled = || purpose == Purpose::Launch && self.trusted_image().is_some();
+        // Those who waited take the outcome of the attempt that they waited for, and do not each repeat it.
+        let before = (self.time_of(RECORD), self.time_of(FAILURE));
+        let is_answered = || self.time_of(RECORD) != before.0 && self.usable_record().is_some();
+        let is_settled = || purpose == Purpose::Launch && (is_answered() || self.trusted_image().is_some());
         let _lock = Lock::acquire(&self.folder.join("lock"), self.source, is_settled);
         let record = self.usable_record();
         let cached = record.as_ref().map(|record| record.image(&self.folder));
@@ -89,7 +93,13 @@ impl Entry<'_> {
             message::warning(format_args!("going without a cache: {}", first_line(&error)));
             return Ok(None);
         }
-        match self.fill() {
+        if cached.is_none()
+            && self.time_of(FAILURE) != before.1
+            && let Ok(failure) = std::fs::read_to_string(self.folder.join(FAILURE))
+        {
+            bail!(failure);
+        }
+        match self.fill().inspect_err(|error| self.note_failure(error)) {
             Err(error) if cached.is_some() && purpose == Purpose::Launch => {
                 message::warning(format_args!("running the cached image, not the newer one: {}", first_line(&error)));
                 self.note_check();
@@ -109,13 +119,17 @@ impl Entry<'_> {
         if self.source.fixed_version().is_some() {
             return Ok(true);
         }
+        // Typing a password must not use up the time.
+        if matches!(self.source, Source::Registry { .. }) {
+            self.fetch.given_credential()?;
+        }
         let is_pull = purpose == Purpose::Pull;
         let patience = if is_pull { Patience::within(PULL_PATIENCE) } else { Patience::one_attempt(LAUNCH_PATIENCE) };
         match self.source.is_current(&record.version, self.fetch, patience, is_pull) {
             Ok(true) => {}
             Ok(false) => return Ok(false),
             // A refusal is an answer, and whoever pulls wants to hear it.
-            Err(error) if is_pull && Failure::kind_of(&error).is_none() => {
+            Err(error) if is_pull && !Failure::is_outage(&error) => {
                 return Err(error).with_context(|| self.source.to_string());
             }
             Err(error) => {
@@ -147,17 +161,32 @@ impl Entry<'_> {
         } else {
             Existing::Keep
         };
+        // `cache clean` may have run in the meantime.
+        folders::make_private(&self.folder)?;
         made.file.publish(&record.image(&self.folder), existing)?;
         pending::write_private(&self.folder.join(RECORD), &serde_json::to_vec(&record)?)?;
+        let _ = std::fs::remove_file(self.folder.join(FAILURE));
         self.note_check();
         Ok(record.image(&self.folder))
     }
 
+    /// Any other failure may lie in one process's flags or credentials.
+    fn note_failure(&self, error: &anyhow::Error) {
+        if Failure::is_outage(error) {
+            let _ = pending::write_private(&self.folder.join(FAILURE), format!("{error:#}").as_bytes());
+        }
+    }
+
+    /// Opening the file makes NFS fetch its attributes anew.
+    fn time_of(&self, name: &str) -> Option<SystemTime> {
+        std::fs::File::open(self.folder.join(name)).and_then(|file| file.metadata()?.modified()).ok()
+    }
+
     fn was_checked_lately(&self) -> bool {
-        let checked = self.folder.join(RECORD).metadata().and_then(|metadata| metadata.modified());
+        let checked = self.time_of(RECORD);
         // The file server's clock may be ahead of this node's.
         let age = checked.map(|time| SystemTime::now().duration_since(time).unwrap_or_else(|ahead| ahead.duration()));
-        age.is_ok_and(|age| age < Duration::from_secs(self.fetch.settings.registry.recheck_seconds))
+        age.is_some_and(|age| age < Duration::from_secs(self.fetch.settings.registry.recheck_seconds))
     }
 
     fn note_check(&self) {

@@ -86,9 +86,8 @@ pub fn collect(settings: &Settings) -> Result<Vec<Item>> {
 /// A source's folder is one item. The versions that a moved tag has left in it are items of their own.
 fn add_images(items: &mut Vec<Item>, folder: PathBuf) {
     let Some(record) = Record::read(&folder) else {
-        // A fetch that failed leaves an empty folder.
         let is_empty = entries(&folder).is_empty();
-        return items.extend((!is_empty).then(|| Item::new(Type::Oci, Some("(unfinished)".into()), folder)));
+        return items.extend((!is_empty).then(|| Item::new(Type::Oci, Some("(failed or unfinished)".into()), folder)));
     };
     let kind = clap::ValueEnum::from_str(&record.kind, false).unwrap_or(Type::Oci);
     let mut current = Item::new(kind, Some(record.source.clone()), folder.clone());

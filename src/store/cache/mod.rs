@@ -6,6 +6,7 @@
 //! ```text
 //! v1/images/SOURCE/record.json    which version the source had when it was last asked; the file's time says when
 //! v1/images/SOURCE/VERSION.sif
+//! v1/images/SOURCE/failure        why the latest fetch failed, for those who waited for it
 //! v1/blobs/ALGORITHM-DIGEST
 //! ```
 

@@ -19,7 +19,7 @@ use super::url;
 use crate::message;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 10;
 const MAX_EXPLANATION: u64 = 16 << 10;
 

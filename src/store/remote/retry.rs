@@ -44,6 +44,11 @@ impl Failure {
         Failure { kind: Kind::Corrupt, cause: format!("{what} is damaged: {cause}"), hint }.into()
     }
 
+    /// Whether the server is out of reach or out of order, as opposed to refusing.
+    pub fn is_outage(error: &Error) -> bool {
+        matches!(Failure::kind_of(error), Some(Kind::Unreachable | Kind::Passing { .. }))
+    }
+
     pub fn kind_of(error: &Error) -> Option<Kind> {
         error.downcast_ref::<Failure>().map(|failure| failure.kind)
     }

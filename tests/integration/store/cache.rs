@@ -29,6 +29,29 @@ fn sixty_four_ranks_ask_for_each_part_once() {
 }
 
 #[test]
+fn ranks_that_waited_share_a_failure_and_a_later_launch_tries_again() {
+    let s = Scratch::new();
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = std::sync::Mutex::new(released);
+    let registry = Server::start(move |_| {
+        let _ = released.lock().unwrap().recv();
+        Reply::new(503, "").with("retry-after", 86400)
+    });
+    let launch = || s.gpurun(["--no-https", &registry.app()]);
+    let first = launch().spawn();
+    wait_until("the first rank to ask", || !registry.requests().is_empty());
+    let mut others = [launch().spawn(), launch().spawn()];
+    others.iter_mut().for_each(|rank| rank.wait_for("waiting for another process"));
+    drop(release);
+    for rank in others.into_iter().chain([first]) {
+        rank.wait().exits(255).stderr_has("503 Service Unavailable");
+    }
+    assert_eq!(registry.requests().len(), 1);
+    launch().run().exits(255);
+    assert_eq!(registry.requests().len(), 2);
+}
+
+#[test]
 fn a_pulled_reference_runs_when_the_registry_is_silent_or_the_node_has_no_network() {
     require!(Fixtures, Program("docker-registry"), Program("skopeo"));
     let s = Scratch::new();
@@ -42,9 +65,9 @@ fn a_pulled_reference_runs_when_the_registry_is_silent_or_the_node_has_no_networ
     });
     s.gpurun(["pull", "--no-https", &proxy.app()]).run().succeeds();
     is_silent.store(true, Ordering::SeqCst);
-    // Without its own short limit, gpurun would wait a minute for an answer.
+    // Without its own short limit, gpurun would wait 30 s for an answer.
     s.gpurun(["--no-https", &proxy.app()])
-        .time_limit(50)
+        .time_limit(28)
         .run()
         .prints(FIXTURE_OUTPUT)
         .stderr_has("using the cached copy");
