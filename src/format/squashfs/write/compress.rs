@@ -26,7 +26,7 @@ impl Compression {
 
     pub(super) fn default_level(self) -> i32 {
         match self {
-            Compression::Gzip => 4,
+            Compression::Gzip => 6,
             Compression::Zstd => 7,
             Compression::Lz4 => 1,
         }
