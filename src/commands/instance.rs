@@ -57,6 +57,7 @@ pub struct Stop {
 }
 
 pub fn start(mut request: Request, start: Start, settings: &Settings) -> Result<u8> {
+    let settings = &settings.for_launch(&request.fetch);
     request.isolation.pid = true;
     let (is_fakeroot, is_contained) = (request.isolation.is_fakeroot, request.files.is_contained);
     let Some(plan) = super::launch::plan(request, Some(start.name.clone()), settings)? else { return Ok(0) };

@@ -13,6 +13,7 @@ pub fn run(request: Request, settings: &Settings) -> Result<u8> {
     if let Some(name) = request.image.to_str().and_then(|image| image.strip_prefix("instance://")).map(str::to_owned) {
         return instance::join(&name, request);
     }
+    let settings = &settings.for_launch(&request.fetch);
     match plan(request, None, settings)? {
         Some(plan) => Err(launch::run(plan, settings, None)),
         None => Ok(0),

@@ -31,20 +31,18 @@ impl StartDirectory {
     }
 }
 
-pub fn plan(files: &FileRequest, home: &Path, tree: &dyn Tree, mounts: &mut Vec<Mount>) -> StartDirectory {
-    if !files.is_contained && !files.leaves_out("cwd") {
-        for name in current_names().into_iter().rev() {
-            if is_worth_binding(&name, tree, mounts) {
-                // Before the binds into it, which it would hide.
-                let position = mounts.iter().position(|mount| mount.target.starts_with(&name));
-                let bind = Mount::bind(&name, &name, Access::ReadWrite, "current directory").optional();
-                let after_parents =
-                    mounts.iter().rposition(|mount| name.starts_with(&mount.target)).map_or(0, |index| index + 1);
-                mounts.insert(position.unwrap_or(mounts.len()).max(after_parents), bind);
-            }
+/// Binds the current directory unless it is in view. The last `user_binds` of the mounts are the user's.
+pub fn bind_current(files: &FileRequest, tree: &dyn Tree, mounts: &mut Vec<Mount>, user_binds: usize) {
+    if files.is_contained || files.leaves_out("cwd") {
+        return;
+    }
+    for name in current_names().into_iter().rev() {
+        if is_worth_binding(&name, tree, mounts) {
+            // Before the user's binds, which may lead into it. After ours, whose mount points must not land on the host.
+            let bind = Mount::bind(&name, &name, Access::ReadWrite, "current directory").optional();
+            mounts.insert(mounts.len() - user_binds, bind);
         }
     }
-    StartDirectory::new(files, home)
 }
 
 /// The name that the shell shows, then the one without links if that differs.

@@ -68,9 +68,10 @@ impl Plan {
         }
         let is_loader_cache = |mount: &Mount| mount.target == Path::new("/etc/ld.so.cache");
         mounts.extend(additions.mounts.into_iter().filter(|mount| !(manages_own_files && is_loader_cache(mount))));
-        let binds = user_binds.iter().map(|bind| bind.target.clone()).collect();
+        let binds: Vec<PathBuf> = user_binds.iter().map(|bind| bind.target.clone()).collect();
         binds::insert(&mut mounts, user_binds);
-        let start = directory::plan(&request.files, &home.target, &*image.tree, &mut mounts);
+        directory::bind_current(&request.files, &*image.tree, &mut mounts, binds.len());
+        let start = StartDirectory::new(&request.files, &home.target);
 
         let container =
             Container { image: image.path.clone(), home: home.target, binds, instance, host: additions.variables };

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
+use super::FetchRequest;
 use super::bind::Bind;
 use crate::format::text;
 
@@ -46,6 +47,15 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The settings for one launch: `--disable-cache` also keeps the server from learning.
+    pub fn for_launch(&self, fetch: &FetchRequest) -> Settings {
+        let mut settings = self.clone();
+        if fetch.disable_cache {
+            settings.speed.stop_learning();
+        }
+        settings
+    }
+
     pub fn after_failure(error: &anyhow::Error) -> Settings {
         Settings { folders: configuration_folders(), failure: Some(format!("{error:#}")), ..Settings::default() }
     }
