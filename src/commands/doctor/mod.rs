@@ -42,7 +42,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
     node::hooks(&mut report, settings)?;
     node::storage(&mut report, settings);
     message::output(if arguments.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_text() })?;
-    Ok(if can_start { 0 } else { NO_CONTAINER_CAN_START })
+    Ok(if can_start && settings.failure.is_none() { 0 } else { NO_CONTAINER_CAN_START })
 }
 
 #[derive(Default, Serialize)]

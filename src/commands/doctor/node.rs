@@ -107,13 +107,13 @@ pub fn hooks(report: &mut Report, settings: &Settings) -> Result<()> {
 pub fn storage(report: &mut Report, settings: &Settings) {
     let list = |paths: &[PathBuf]| paths.iter().map(|path| shown(path)).collect::<Vec<_>>();
     let (files, folders) = (list(&settings.files), list(&settings.folders));
-    report.row(
-        "configuration",
-        match files.is_empty() {
-            true => format!("none; config.toml would be read from {}", folders.join(" and ")),
-            false => files.join(", "),
-        },
-    );
+    match &settings.failure {
+        Some(failure) => report.problem_from("configuration", failure, "correct the file: launches fail until then"),
+        None if files.is_empty() => {
+            report.row("configuration", format!("none; config.toml would be read from {}", folders.join(" and ")));
+        }
+        None => report.row("configuration", files.join(", ")),
+    }
     report.fact("configuration", json!({"files": files, "folders": folders}));
 
     let (images, node) = (folders::cache(), settings.speed.node_cache());

@@ -97,3 +97,10 @@ fn a_node_without_a_gpu_is_healthy_but_no_target() {
     assert!(report["problems"].as_array().unwrap().iter().all(|problem| problem["topic"] != "driver"));
     node.run("gpurun doctor --target login").exits(255).stdout_is("").stderr_has("run it on a GPU node");
 }
+
+#[test]
+fn a_broken_configuration_is_a_problem_with_its_line() {
+    let scratch = Scratch::new();
+    scratch.write(scratch.site_config().join("config.toml"), "[gpu]\nwithout-grant = 'some'");
+    scratch.gpurun(["doctor"]).run().exits(1).stdout_has("config.toml: line 2").stdout_has("fix: correct the file");
+}
