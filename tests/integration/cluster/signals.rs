@@ -108,7 +108,7 @@ fn cancelling_gives_one_term(cluster: &Cluster, scratch: &Scratch) {
 fn the_time_limit_gives_only_slurms_own_terms(cluster: &Cluster, scratch: &Scratch) {
     let probes = Probes::start(cluster, scratch, DETACHED_SRUN, "");
     // The controller looks at time limits every 30 seconds.
-    probes.scontrol(&["update", &format!("JobId={}", probes.job), "EndTime=now+2"]);
+    probes.scontrol(&["update", &format!("JobId={}", probes.job), "EndTime=now+5"]);
     probes.slurm("await has_ended $JOB");
     // Slurm itself sends a step two here, without a container too, and they may merge into one.
     for log in ["step.0", "step.1"] {
