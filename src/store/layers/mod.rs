@@ -26,7 +26,7 @@ use self::tarball::Entry;
 use super::digest::Hasher;
 use super::progress::Task;
 use crate::format::region::Region;
-use crate::format::squashfs::write::{Body, Catalogue, MAX_NODES, NodeIndex, Writer};
+use crate::format::squashfs::write::{Body, Catalogue, MAX_FILE_SIZE, MAX_NODES, NodeIndex, Writer};
 
 /// The most bytes of names, link targets and attributes in all layers. A million real files have about 100 MiB.
 const MAX_NAME_BYTES: usize = 1 << 30;
@@ -40,6 +40,27 @@ pub struct Layer<'a> {
     pub content_digest: Option<Digest>,
     /// Gives the stored bytes once they are there and have their digest.
     pub open: Box<dyn Fn() -> Result<Region> + 'a>,
+}
+
+#[derive(Default)]
+struct Totals {
+    entries: usize,
+    name_bytes: usize,
+    content_bytes: u64,
+}
+
+impl Totals {
+    fn add(&mut self, entry: &Entry) -> Result<()> {
+        let xattr_bytes = entry.xattrs.iter().map(|pair| size_of_val(pair) + pair.0.len() + pair.1.len());
+        self.entries += 1;
+        self.name_bytes += entry.path.len() + entry.target.len() + xattr_bytes.sum::<usize>();
+        self.content_bytes = self.content_bytes.saturating_add(entry.size);
+        ensure!(self.entries <= MAX_NODES, "the layers have more than {MAX_NODES} entries");
+        ensure!(self.name_bytes <= MAX_NAME_BYTES, "the layers have more than 1 GiB of names and attributes");
+        // A sparse file of any size takes a few bytes of a layer.
+        ensure!(self.content_bytes <= MAX_FILE_SIZE, "the layers have more than 1 TiB of content");
+        Ok(())
+    }
 }
 
 /// Takes the lowest layer first.
@@ -66,19 +87,14 @@ pub fn flatten(layers: &[Layer], writer: &mut Writer, task: &Task) -> Result<Cat
 
 fn read_from_the_top(layers: &[Layer], writer: &mut Writer, task: &Task) -> Result<Vec<Vec<Change>>> {
     let mut read_layers: Vec<Vec<Change>> = Vec::new();
-    let (mut shadow, mut entry_count, mut name_bytes) = (Shadow::default(), 0, 0);
+    let (mut shadow, mut totals) = (Shadow::default(), Totals::default());
     for layer in layers.iter().rev() {
         if let Some(above) = read_layers.last() {
             shadow.add(above);
         }
         let mut changes = Vec::new();
         read(layer, Some(task), |_, entry, content| {
-            entry_count += 1;
-            name_bytes += entry.path.len() + entry.target.len();
-            name_bytes +=
-                entry.xattrs.iter().map(|pair| size_of_val(pair) + pair.0.len() + pair.1.len()).sum::<usize>();
-            ensure!(entry_count <= MAX_NODES, "the layers have more than {MAX_NODES} entries");
-            ensure!(name_bytes <= MAX_NAME_BYTES, "the layers have more than 1 GiB of names and attributes");
+            totals.add(&entry)?;
             let size = entry.size;
             let Change { path, effect } = Change::of(entry)?;
             let effect = match effect {

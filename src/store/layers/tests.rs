@@ -148,6 +148,15 @@ fn attributes_keep_newlines_and_those_of_the_build_machine_are_dropped() {
 }
 
 #[test]
+fn a_sparse_file_past_the_limit_is_refused_before_it_is_read() {
+    let mut builder = tar::Builder::new(Vec::new());
+    builder.append_pax_extensions([("path", &b"a"[..]), ("GNU.sparse.size", b"18446744073709551615")]).unwrap();
+    builder.append(&header(EntryType::Regular, 0), io::empty()).unwrap();
+    let refusal = flattened(&[builder.into_inner().unwrap()]).err().unwrap();
+    assert_eq!(format!("{refusal:#}"), "layer: a: the layers have more than 1 TiB of content");
+}
+
+#[test]
 fn a_layer_may_lack_its_padding_but_not_its_content() {
     let whole = tarball("a=content");
     let end = 3 * 512 + "content".len();
