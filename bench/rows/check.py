@@ -1,10 +1,11 @@
 """A full `gpurun check`, and what the CUDA check adds to a launch."""
 
+import os
 import re
 import subprocess
 from collections.abc import Iterator
 
-from bench.measure import Contender, Sample, interleave, run, warm
+from bench.measure import Contender, Sample, interleave, warm
 from bench.node import Command, Node
 from bench.report import FIRST, GPURUN, LATER, AtMost, Result, per_launch
 
@@ -22,12 +23,30 @@ MADE_UP_NODE = f"""
 
 def full_check(node: Node) -> Iterator[Result]:
     warm(node.require(node.image))
-    targets = ["--driver", DRIVER, *(f"--gpu={name}" for name in ("t4", "a100", "l40s", "h100", "b200"))]
-    command: Command = [node.program("taskset"), "-c", "0,1", node.gpurun, "check", *targets, node.image]
+    targets = [
+        "--driver",
+        DRIVER,
+        *(f"--gpu={name}" for name in ("t4", "a100", "l40s", "h100", "b200")),
+    ]
+    command: Command = [
+        node.program("taskset"),
+        "-c",
+        "0,1",
+        node.gpurun,
+        "check",
+        *targets,
+        node.image,
+    ]
     work = "Check the image against five GPUs, on 2 cores"
     yield Result(work, interleave(node, [Contender(GPURUN, command)], 5), AtMost(3))
-    peak = run(node, [node.program("sh"), "-c", 'exec "$@" 2>&1', "sh", node.program("time"), "-f", "%M", *command], keep_output=True)
-    yield Result("The memory of that check", {GPURUN: int(peak.output.split()[-1]) / 1024}, AtMost(256), "MiB")
+    with node.unprivileged():
+        child = subprocess.Popen(
+            command, env=node.environment, stdout=subprocess.DEVNULL
+        )
+    _, _, usage = os.wait4(child.pid, 0)
+    yield Result(
+        "The memory of that check", {GPURUN: usage.ru_maxrss / 1024}, AtMost(256), "MiB"
+    )
 
 
 def gate(node: Node) -> Iterator[Result]:
@@ -38,14 +57,37 @@ def gate(node: Node) -> Iterator[Result]:
     if not node.has_gpu:
         driver = node.folder("driver")
         library = driver / f"libcuda.so.{DRIVER}"
-        subprocess.run([node.program("cc"), "-shared", "-xc", "/dev/null", "-Wl,-soname,libcuda.so.1", "-o", library], check=True)
+        subprocess.run(
+            [
+                node.program("cc"),
+                "-shared",
+                "-xc",
+                "/dev/null",
+                "-Wl,-soname,libcuda.so.1",
+                "-o",
+                library,
+            ],
+            check=True,
+        )
         (driver / "libcuda.so.1").symlink_to(library.name)
         prefix = [node.program("unshare"), "-rm", "sh", "-ec", MADE_UP_NODE, driver]
     for program in ("true", "python3"):
-        command = [*prefix, node.gpurun, "--debug", "--dry-run", node.require(node.image), program]
-        contenders = [Contender(FIRST, command, before=node.forget), Contender(LATER, command)]
+        command = [
+            *prefix,
+            node.gpurun,
+            "--debug",
+            "--dry-run",
+            node.require(node.image),
+            program,
+        ]
+        contenders = [
+            Contender(FIRST, command, before=node.forget),
+            Contender(LATER, command),
+        ]
         figures = interleave(node, contenders, 20, figure=seconds, keep_output=True)
-        yield from per_launch(f"The CUDA check before `{program}`", figures, AtMost(0.150), AtMost(0.002))
+        yield from per_launch(
+            f"The CUDA check before `{program}`", figures, AtMost(0.150), AtMost(0.002)
+        )
 
 
 BENCHMARKS = [full_check, gate]

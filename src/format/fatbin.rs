@@ -134,7 +134,7 @@ pub struct Payload {
     entry: Entry,
     offset: u64,
     stored_size: u64,
-    pub unpacked_size: u64,
+    unpacked_size: u64,
 }
 
 /// What a payload says of itself.
@@ -218,6 +218,11 @@ impl Payload {
         Payload { entry, offset, stored_size, unpacked_size }
     }
 
+    /// The bytes that unpacking it takes.
+    pub fn size(&self) -> u64 {
+        self.stored_size.max(self.unpacked_size)
+    }
+
     /// A payload that is too large or cannot be unpacked says nothing.
     pub fn origin(&self, contents: Contents) -> Origin {
         let Some(bytes) = self.unpack(contents) else { return Origin::default() };
@@ -233,7 +238,7 @@ impl Payload {
     }
 
     fn unpack(&self, contents: Contents) -> Option<Vec<u8>> {
-        if self.stored_size.max(self.unpacked_size) > PAYLOAD_LIMIT {
+        if self.size() > PAYLOAD_LIMIT {
             return None;
         }
         let stored = contents.read_some(self.offset, self.stored_size).ok()?;
@@ -243,7 +248,7 @@ impl Payload {
             Compression::Zstd => {
                 let mut bytes = Vec::new();
                 let decoder = zstd::Decoder::with_buffer(&stored[..]).ok()?.single_frame();
-                decoder.take(PAYLOAD_LIMIT).read_to_end(&mut bytes).ok()?;
+                decoder.take(self.unpacked_size).read_to_end(&mut bytes).ok()?;
                 Some(bytes)
             }
         }

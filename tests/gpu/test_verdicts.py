@@ -96,7 +96,9 @@ class Verdicts(GpuTest):
         for name in ("first", "second"):
             (self.work / f"{name}.cu").write_text(KERNEL.replace("NAME", name))
         run(["c++", "-c", "main.cpp"])
-        capability = run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]).stdout.split()[0]
+        capability = run(
+            ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        ).stdout.split()[0]
         self.own = capability.replace(".", "")
 
     def build(self, name, *arguments):
@@ -106,17 +108,40 @@ class Verdicts(GpuTest):
     def build_from_objects(self, name, *codes):
         """Links without -gencode, as makefiles do: nvcc then adds an empty cubin for its default architecture."""
         objects = [f"{name}.{index}.o" for index in range(len(codes))]
-        for source, code, target in zip(("first.cu", "second.cu"), codes, objects, strict=False):
+        for source, code, target in zip(
+            ("first.cu", "second.cu"), codes, objects, strict=False
+        ):
             run([NVCC, "-c", source, *gencode(code), "-o", target])
         self.build(name, *objects)
 
     def build_with_library(self, name, code):
         library = self.root / "usr/lib" / f"lib{name}.so"
-        run([NVCC, "-shared", "-Xcompiler=-fPIC", "first.cu", *gencode(code), "-o", library])
-        run(["c++", "main.o", f"-L{library.parent}", f"-l{name}", "-o", self.root / "bin" / name])
+        run(
+            [
+                NVCC,
+                "-shared",
+                "-Xcompiler=-fPIC",
+                "first.cu",
+                *gencode(code),
+                "-o",
+                library,
+            ]
+        )
+        run(
+            [
+                "c++",
+                "main.o",
+                f"-L{library.parent}",
+                f"-l{name}",
+                "-o",
+                self.root / "bin" / name,
+            ]
+        )
 
     def build_newer_ptx(self, name, *codes):
-        raise_ptx_version(self.build(name, "first.cu", "--no-compress", *gencode(*codes)), 2)
+        raise_ptx_version(
+            self.build(name, "first.cu", "--no-compress", *gencode(*codes)), 2
+        )
 
     def install_libraries(self):
         """Copies what the programs load into the image, but for the driver."""
@@ -135,11 +160,23 @@ class Verdicts(GpuTest):
     def observe(self, name):
         """The verdict, what the gate did, and the CUDA error that the program gets without the gate."""
         program = f"/bin/{name}"
-        result = json.loads(gpurun("check", "--format=json", self.root, program, check=False).stdout)["results"][0]
+        result = json.loads(
+            gpurun("check", "--format=json", self.root, program, check=False).stdout
+        )["results"][0]
         gated = gpurun(self.root, program, check=False)
-        truth = gpurun("--cuda-check=off", self.root, program, check=False) if gated.returncode == 255 else gated
+        truth = (
+            gpurun("--cuda-check=off", self.root, program, check=False)
+            if gated.returncode == 255
+            else gated
+        )
         self.assertRegex(truth.stdout, r"^\d+\n$", f"{name}: {truth.stderr}")
-        gate = "refused" if gated.returncode == 255 else "warned" if gated.stderr else "silent"
+        gate = (
+            "refused"
+            if gated.returncode == 255
+            else "warned"
+            if gated.stderr
+            else "silent"
+        )
         return result, gate, int(truth.stdout)
 
     def compare(self, undecidable=(), not_refusable=()):
@@ -160,8 +197,13 @@ class Verdicts(GpuTest):
                 else:
                     self.assertEqual(result["verdict"], "fails")
                     # Relocatable code for another GPU shows as a symbol that is not found.
-                    self.assertIn(f"({209 if error == 500 else error})", result["reasons"][0]["error"])
-                    self.assertEqual(gate, "warned" if name in not_refusable else "refused")
+                    self.assertIn(
+                        f"({209 if error == 500 else error})",
+                        result["reasons"][0]["error"],
+                    )
+                    self.assertEqual(
+                        gate, "warned" if name in not_refusable else "refused"
+                    )
         return observed
 
     def test_each_verdict_is_what_the_program_then_does(self):
@@ -169,8 +211,20 @@ class Verdicts(GpuTest):
         known = run([NVCC, "--list-gpu-code"]).stdout.split()
         other = next(code for code in reversed(known) if code[:-1] != own[:-1])
         oldest = known[0].replace("sm_", "compute_")
-        with_suffixes = [code + suffix for code in known for suffix in "af" if self.is_known(code + suffix)]
-        singles = known + [code.replace("sm_", "compute_") for code in known[:6] + with_suffixes[:3]] + with_suffixes[:5]
+        with_suffixes = [
+            code + suffix
+            for code in known
+            for suffix in "af"
+            if self.is_known(code + suffix)
+        ]
+        singles = (
+            known
+            + [
+                code.replace("sm_", "compute_")
+                for code in known[:6] + with_suffixes[:3]
+            ]
+            + with_suffixes[:5]
+        )
         mixes = [[code] for code in singles] + [
             [code for code in known if code[:-1] != own[:-1]],
             [own, other],
@@ -182,7 +236,11 @@ class Verdicts(GpuTest):
             "all-major": ["-arch=all-major"],
             "zstd": [*gencode(own), "--compress-mode=size", "-Xfatbin=-compress-all"],
             "lz4": [*gencode(own), "--compress-mode=speed", "-Xfatbin=-compress-all"],
-            "zstd-other": [*gencode(other), "--compress-mode=size", "-Xfatbin=-compress-all"],
+            "zstd-other": [
+                *gencode(other),
+                "--compress-mode=size",
+                "-Xfatbin=-compress-all",
+            ],
             "shared-runtime": [*gencode(own), "-cudart=shared"],
             "shared-runtime-other": [*gencode(other), "-cudart=shared"],
             "stripped": [*gencode(own), "-Xlinker=-s"],
@@ -190,7 +248,10 @@ class Verdicts(GpuTest):
             "relocatable-other": [*gencode(other), "-rdc=true"],
             "link-time-optimised": [f"-arch={own}", "-dlto", "-rdc=true"],
         } | {"+".join(codes)[:34]: gencode(*codes) for codes in mixes}
-        jobs = [(self.build, name, "first.cu", *arguments) for name, arguments in flags.items()] + [
+        jobs = [
+            (self.build, name, "first.cu", *arguments)
+            for name, arguments in flags.items()
+        ] + [
             (self.build, "cufft", "fft.cpp", "-lcufft"),
             (self.build, "cublas", "blas.cpp", "-lcublas"),
             (self.build_from_objects, "linked-later", own),
@@ -205,16 +266,26 @@ class Verdicts(GpuTest):
             list(pool.map(lambda job: job[0](*job[1:]), jobs))
         observed = self.compare(undecidable=["half"], not_refusable=["library-other"])
         self.assertEqual(observed[own][0]["verdict"], "works")
-        self.assertEqual((observed[oldest][0]["verdict"], observed[other][2]), ("works-with-limits", 209))
+        self.assertEqual(
+            (observed[oldest][0]["verdict"], observed[other][2]),
+            ("works-with-limits", 209),
+        )
 
     def is_known(self, code):
-        return run([NVCC, "--dryrun", "-c", "first.cu", *gencode(code)], check=False).returncode == 0
+        return (
+            run(
+                [NVCC, "--dryrun", "-c", "first.cu", *gencode(code)], check=False
+            ).returncode
+            == 0
+        )
 
     def test_an_older_compat_driver_is_never_loaded(self):
         compat = self.root / "usr/local/cuda/compat"
         compat.mkdir(parents=True)
         stand_in = ["cc", "-shared", "-xc", "-", "-o", compat / "libcuda.so.470.57.02"]
-        subprocess.run(stand_in, input=b"int cuInit(int flags) { return 803; }", check=True)
+        subprocess.run(
+            stand_in, input=b"int cuInit(int flags) { return 803; }", check=True
+        )
         (compat / "libcuda.so.1").symlink_to("libcuda.so.470.57.02")
         rpath = "-Xlinker=--disable-new-dtags,-rpath,/usr/local/cuda/compat"
         self.build("rpath", "first.cu", *gencode(f"sm_{self.own}"), rpath)
@@ -223,21 +294,37 @@ class Verdicts(GpuTest):
     def test_a_newer_compat_driver_is_loaded_only_where_it_helps(self):
         if not os.environ.get("GPURUN_GPU_COMPAT"):
             self.skipTest("GPURUN_GPU_COMPAT names no cuda-compat folder")
-        shutil.copytree(os.environ["GPURUN_GPU_COMPAT"], self.root / "usr/local/cuda/compat", symlinks=True)
+        shutil.copytree(
+            os.environ["GPURUN_GPU_COMPAT"],
+            self.root / "usr/local/cuda/compat",
+            symlinks=True,
+        )
         self.build_newer_ptx("newer-ptx", f"compute_{self.own}")
         self.build("machine-code", "first.cu", *gencode(f"sm_{self.own}"))
-        uses = {name: (result["compat"] is not None, error) for name, (result, _, error) in self.compare().items()}
+        uses = {
+            name: (result["compat"] is not None, error)
+            for name, (result, _, error) in self.compare().items()
+        }
         self.assertEqual(uses, {"newer-ptx": (True, 0), "machine-code": (False, 0)})
 
     def test_the_pytorch_image_runs_here_and_fails_on_an_old_driver(self):
         def check(*target):
             print(gpurun("check", *target, IMAGE, check=False).stdout)
-            return json.loads(gpurun("check", "--format=json", *target, IMAGE, check=False).stdout)["results"][0]
+            return json.loads(
+                gpurun("check", "--format=json", *target, IMAGE, check=False).stdout
+            )["results"][0]
 
         here = check()
         self.assertIn(here["verdict"], RUNS)
-        self.assertTrue(any("libtorch_cuda" in (reason["file"] or "") for reason in here["reasons"]))
-        job = gpurun(IMAGE, "python3", "-c", "import torch; print(int(torch.ones(4, device='cuda').sum()))")
+        self.assertTrue(
+            any("libtorch_cuda" in (reason["file"] or "") for reason in here["reasons"])
+        )
+        job = gpurun(
+            IMAGE,
+            "python3",
+            "-c",
+            "import torch; print(int(torch.ones(4, device='cuda').sum()))",
+        )
         self.assertEqual(job.stdout, "4\n")
         self.assertNotIn("gpurun:", job.stderr)
         self.assertEqual(check("--driver=460.32.03", "--gpu=a100")["verdict"], "fails")

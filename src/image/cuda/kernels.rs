@@ -74,12 +74,14 @@ impl Scan<'_> {
             registered.extend(named(RELOCATABLE));
         }
         let is_loose = registered.is_empty() && !sections.is_empty() && self.holder != Holder::Vendor;
+        let limit = if self.depth == Depth::Full { FULL_LIMIT } else { GLANCE_LIMIT };
         let mut reader = Reader {
             scan: self,
             contents,
             kernels: Kernels { file: file.to_owned(), holder: self.holder, is_loose, ..Kernels::default() },
             unserved: self.gpus.to_vec(),
-            bytes_left: if self.depth == Depth::Full { FULL_LIMIT } else { GLANCE_LIMIT },
+            // Sections that overlap must not multiply the work.
+            bytes_left: limit.min(contents.size.saturating_mul(2)),
             containers_left: CONTAINER_LIMIT,
         };
         if let Err(error) = reader.read_all(registered, sections) {
@@ -163,7 +165,7 @@ impl Reader<'_> {
     fn add(&mut self, mut container: Container) -> u64 {
         let Some(sample) = container.sample else { return container.end };
         let is_first = self.kernels.containers.is_empty() && self.scan.holder != Holder::Vendor;
-        if sample.unpacked_size <= EMPTY_CUBIN_LIMIT || is_first && !self.scan.stops_early {
+        if sample.size() <= EMPTY_CUBIN_LIMIT || is_first && !self.scan.stops_early {
             let origin = sample.origin(self.contents);
             self.kernels.compiled_by = self.kernels.compiled_by.max(origin.toolkit);
             if origin.is_empty {

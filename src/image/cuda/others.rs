@@ -4,18 +4,28 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::files::name_of;
+use super::files::{folder_of, name_of};
 use super::programs::{Binary, Closure};
 use super::survey::is_from_distribution;
 use super::{Facts, Inspector, Remark, User, UserKind, libraries};
 
 const RUNSCRIPT: &str = "/.singularity.d/runscript";
 /// A path with one of these words in it is nobody's main program.
-const SIDE_WORDS: &[&str] =
-    &["sample", "samples", "example", "examples", "demo", "demos", "test", "tests", "extras", "optional", "plugins"];
+const SAMPLE_WORDS: &[&str] = &["sample", "samples", "example", "examples", "demo", "demos"];
+const SIDE_WORDS: &[&str] = &["test", "tests", "extras", "optional", "plugins"];
 /// The most users that are followed to their libraries.
 const USER_LIMIT: usize = 256;
 const THREAD_LIMIT: usize = 8;
+
+/// The users of the first rank that an image has are its main ones.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Runscript,
+    Program,
+    Library,
+    OnTheSide,
+    OpensTheDriver,
+}
 
 /// What one file's own tables say.
 struct Sighting<'a> {
@@ -54,7 +64,14 @@ pub fn add_users(inspector: &Inspector, facts: &mut Facts, is_eligible: impl Fn(
 
     let runscript = inspector.files.text(RUNSCRIPT).unwrap_or_default();
     let ranks: Vec<_> = users.iter().map(|user| rank(inspector, user, &runscript)).collect();
-    let best = ranks.iter().flatten().min().copied();
+    // One sample beside a toolkit only shows how to use it.
+    let is_lone_sample = match &users[..] {
+        [user] => {
+            has_word(folder_of(&user.file), SAMPLE_WORDS) && inspector.nearest_toolkit(&user.file, None).is_some()
+        }
+        _ => false,
+    };
+    let best = ranks.iter().flatten().min().copied().filter(|&rank| rank == Rank::Runscript || !is_lone_sample);
     facts.are_alternatives |= best.is_some();
     for (user, rank) in users.into_iter().zip(ranks) {
         if best.is_some() && rank == best { facts.users.push(user) } else { facts.bystanders.push(user) }
@@ -63,27 +80,31 @@ pub fn add_users(inspector: &Inspector, facts: &mut Facts, is_eligible: impl Fn(
     facts.bystanders.retain(|user| !loaded.contains(&user.file));
 }
 
-/// The lowest rank is the image's main use. A user without one is never that.
-fn rank(inspector: &Inspector, user: &User, runscript: &str) -> Option<u8> {
+/// A user without a rank is never the image's main one.
+fn rank(inspector: &Inspector, user: &User, runscript: &str) -> Option<Rank> {
     let is_toolkit = |folder: &Path| name_of(folder).starts_with("cuda") && inspector.survey.prefixes.contains(folder);
     let has_toolkit = inspector.nearest_toolkit(&user.file, None).is_some();
     let has_evidence =
         !user.kernels.is_empty() || user.has_runtime || user.toolkit.is_some() || !user.missing.is_empty();
     let mut words = runscript.split(|character: char| character.is_whitespace() || "\"';".contains(character));
     match user.kind {
-        UserKind::Program if words.any(|word| name_of(Path::new(word)) == user.name) => Some(0),
+        UserKind::Program if words.any(|word| name_of(Path::new(word)) == user.name) => Some(Rank::Runscript),
         _ if user.file.ancestors().skip(1).any(is_toolkit) && has_toolkit => None,
         // Much software can use the driver if it is there, such as MPI and video players.
-        _ if !has_evidence => (!has_toolkit && !is_from_distribution(&user.file)).then_some(4),
-        _ if is_on_the_side(&user.file) => Some(3),
-        UserKind::Program => Some(1),
-        _ => Some(2),
+        _ if !has_evidence => (!has_toolkit && !is_from_distribution(&user.file)).then_some(Rank::OpensTheDriver),
+        _ if is_on_the_side(&user.file) => Some(Rank::OnTheSide),
+        UserKind::Program => Some(Rank::Program),
+        _ => Some(Rank::Library),
     }
 }
 
 fn is_on_the_side(path: &Path) -> bool {
+    has_word(path, SAMPLE_WORDS) || has_word(path, SIDE_WORDS)
+}
+
+fn has_word(path: &Path, words: &[&str]) -> bool {
     let text = path.to_string_lossy().to_ascii_lowercase();
-    text.split(|character: char| !character.is_ascii_alphabetic()).any(|word| SIDE_WORDS.contains(&word))
+    text.split(|character: char| !character.is_ascii_alphabetic()).any(|word| words.contains(&word))
 }
 
 fn open<'a>(inspector: &'a Inspector, path: &Path) -> Option<Binary<'a>> {

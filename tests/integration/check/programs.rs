@@ -155,6 +155,16 @@ fn samples_and_optional_libraries_with_old_kernels_are_notes() {
 }
 
 #[test]
+fn one_sample_beside_a_toolkit_is_a_note_but_an_image_of_samples_is_judged_by_them() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.toolkit("12.0").compile("opt/samples/first", with_kernels(real("12.0-sm_60")));
+    root.check(NEW, "a100").is("works").has("note", &["first", "(209)"]);
+    root.compile("opt/samples/second", with_kernels(real("12.0-sm_60"))).check(NEW, "a100").is("fails");
+}
+
+#[test]
 fn programs_that_disagree_are_unknown_unless_the_runscript_names_one() {
     require!(Program("cc"));
     let scratch = Scratch::new();
