@@ -17,6 +17,7 @@ use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, open, openat, readlinkat};
 use nix::sys::stat::{FileStat, Mode, fstat, fstatat};
+use nix::unistd::{Whence, lseek};
 use xattr::FileExt as _;
 
 use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
@@ -24,6 +25,7 @@ use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
 const ROOT: NodeId = 0;
 /// How many descriptors stay open for the next call.
 const RECENT: usize = 24;
+const LARGE_READ: usize = 64 << 10;
 
 pub struct Directory {
     root: Arc<File>,
@@ -154,6 +156,10 @@ impl Tree for Directory {
 
     fn read_at(&self, id: NodeId, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         let file = self.descriptor(id)?;
+        if let Some(length) = hole_length(&file, offset, buffer.len()) {
+            buffer[..length].fill(0);
+            return Ok(length);
+        }
         let mut filled = 0;
         while filled < buffer.len() && offset <= i64::MAX as u64 - buffer.len() as u64 {
             match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
@@ -175,6 +181,16 @@ impl Tree for Directory {
             names => names?,
         };
         names.filter_map(|name| Some(file.get_xattr(&name).transpose()?.map(|value| (name, value)))).collect()
+    }
+}
+
+/// How much of a large read the file has, if all of that is a hole. Reading holes floods the page cache.
+fn hole_length(file: &File, offset: u64, wanted: usize) -> Option<usize> {
+    let size = (wanted >= LARGE_READ).then(|| fstat(file).ok())??.st_size as u64;
+    let length = size.checked_sub(offset)?.min(wanted as u64);
+    match lseek(file, offset as i64, Whence::SeekData) {
+        Ok(data) => (data as u64 >= offset + length).then_some(length as usize),
+        Err(errno) => (errno == Errno::ENXIO).then_some(length as usize),
     }
 }
 

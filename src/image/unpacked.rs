@@ -10,6 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::layer::Layer;
 use super::{Storage, Volume, extract, remove_tree};
@@ -28,10 +29,12 @@ impl Volume {
             return Ok(self.path.clone());
         }
         let identity = self.identity().with_context(|| format!("cannot read {}", self.path.display()))?;
+        let node_cache = &where_programs_run(node_cache);
         let folder = node_cache.join("extracted-1");
         folders::make_private(node_cache)?;
         folders::make_private(&folder)?;
-        let [tree, partial, lock] = ["", ".partial", ".lock"].map(|end| folder.join(format!("{identity}{end}")));
+        let [tree, partial, lock, canary] =
+            ["", ".partial", ".lock", ".canary"].map(|end| folder.join(format!("{identity}{end}")));
 
         let lock = File::create(&lock).with_context(|| format!("cannot create {}", lock.display()))?;
         if lock.try_lock().is_err() && !tree.exists() {
@@ -40,14 +43,15 @@ impl Volume {
         lock.lock().with_context(|| format!("cannot lock a file in {}", folder.display()))?;
         // The lock's time is when the tree was last used.
         let _ = lock.set_modified(SystemTime::now());
-        if tree.exists() {
+        // Sites delete old files from temporary folders one by one. The canary is older than any in the tree.
+        if tree.exists() && canary.exists() {
             message::debug(format_args!("using {}, extracted earlier", tree.display()));
             return Ok(tree);
         }
 
         message::note(format_args!("running without FUSE: extracting {} to {}", self.path.display(), folder.display()));
         sweep(&folder);
-        self.extract_as(&partial, &tree).map_err(|error| {
+        self.extract_as(&partial, &tree, &canary).map_err(|error| {
             let _ = remove_tree(&partial);
             let kind = error.root_cause().downcast_ref::<io::Error>().map(io::Error::kind);
             let remedy = match kind {
@@ -61,8 +65,9 @@ impl Volume {
         Ok(tree)
     }
 
-    fn extract_as(&self, partial: &Path, finished: &Path) -> Result<()> {
-        remove_tree(partial)?;
+    fn extract_as(&self, partial: &Path, finished: &Path, canary: &Path) -> Result<()> {
+        remove_tree(finished).and(remove_tree(partial))?;
+        File::create(canary)?;
         fs::create_dir(partial)?;
         let tree: Arc<dyn Tree> = Arc::new(Layer(self.tree()?));
         let mut progress = Progress::new();
@@ -71,6 +76,18 @@ impl Volume {
         nix::unistd::syncfs(File::open(partial)?)?;
         Ok(fs::rename(partial, finished)?)
     }
+}
+
+/// Many sites mount `/var/tmp` with `noexec`. The user's folder then goes into another temporary one.
+fn where_programs_run(node_cache: &Path) -> PathBuf {
+    let (Some(parent), Some(name)) = (node_cache.parent(), node_cache.file_name()) else { return node_cache.into() };
+    let forbids = FsFlags::ST_NOEXEC | FsFlags::ST_RDONLY;
+    if !statvfs(parent).is_ok_and(|status| status.flags().intersects(forbids)) {
+        return node_cache.into();
+    }
+    let mut others = folders::absolute_variable("TMPDIR").into_iter().chain(["/tmp".into(), "/dev/shm".into()]);
+    let other = others.find(|other| statvfs(other).is_ok_and(|status| !status.flags().intersects(forbids)));
+    other.map_or(node_cache.into(), |other| other.join(name))
 }
 
 /// Removes what killed launches left, and trees that have long been unused.

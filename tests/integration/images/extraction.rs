@@ -35,7 +35,24 @@ fn a_failed_or_killed_extraction_is_never_used() {
     let script = "(ulimit -f 100; exec gpurun --unsquash $IMG/plain.sif true) || echo killed
         (trap '' XFSZ; ulimit -f 100; exec gpurun --unsquash $IMG/plain.sif true) || echo $?
         gpurun --unsquash $IMG/plain.sif cat /etc/marker; ls $GPURUN_NODE_CACHE/gpurun-*/extracted-1 | wc -l";
-    scratch.bash(script).run().prints("killed\n255\nfixture\n2\n").stderr_has("cannot extract /bin/busybox");
+    scratch.bash(script).run().prints("killed\n255\nfixture\n3\n").stderr_has("cannot extract /bin/busybox");
+}
+
+#[test]
+fn a_tree_that_a_cleaner_has_thinned_is_extracted_again() {
+    require!(Fixtures);
+    let script = "gpurun --unsquash $IMG/plain.sif true; rm $GPURUN_NODE_CACHE/*/extracted-1/{*.canary,*/etc/marker}
+        gpurun --unsquash $IMG/plain.sif cat /etc/marker";
+    Scratch::new().bash(script).run().prints("fixture\n");
+}
+
+#[test]
+fn a_node_cache_that_forbids_programs_is_passed_over() {
+    require!(Fixtures, Root);
+    let scratch = Scratch::new();
+    let job = scratch.bash("TMPDIR=$W gpurun --unsquash $IMG/plain.sif cat /etc/marker; ls gpurun-*");
+    let noexec = format!("mount -t tmpfs -o noexec none {}", scratch.node_cache().display());
+    job.prelude(noexec).run().prints("fixture\nextracted-1\n");
 }
 
 #[test]

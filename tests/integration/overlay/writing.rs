@@ -113,6 +113,19 @@ fn an_instance_writes_and_lets_go_when_stopped() {
 }
 
 #[test]
+fn unsynced_data_survives_a_kill_of_all_that_is_left_when_the_launch_returns() {
+    require_writing!();
+    let scratch = with_overlay();
+    script(&scratch, "plain -o o.img 'mkdir /kept; seq 50000 > /kept/numbers'").run().succeeds();
+    // This is what Slurm does at the end of a step.
+    for (_, helper) in helpers(&scratch) {
+        let _ = kill(helper, Signal::SIGKILL);
+    }
+    assert_sound(&scratch, "o.img");
+    assert_synced_file_is_there(&scratch, "o.img:ro");
+}
+
+#[test]
 fn data_images_and_an_ext3_root_are_writable_beside_an_overlay() {
     require_writing!();
     let scratch = with_overlay();
