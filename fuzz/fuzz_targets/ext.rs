@@ -1,0 +1,9 @@
+#![no_main]
+
+use gpurun::format::ext::Ext;
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    if let Ok(tree) = Ext::open(gpurun_fuzz::region(data)) {
+        gpurun_fuzz::explore(&tree);
+    }
+});

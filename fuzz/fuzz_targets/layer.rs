@@ -1,0 +1,30 @@
+#![no_main]
+
+use std::io::{self, Read};
+use std::num::NonZeroUsize;
+
+use gpurun::format::squashfs::read::Squashfs;
+use gpurun::format::squashfs::write::{Compression, Packing, Writer};
+use gpurun::store::layers::{Layer, flatten, tarball};
+use gpurun::store::progress::Task;
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    // A sparse entry may rightly claim a terabyte of zeros, which is no finding.
+    let mut reader = tarball::Reader::new(data);
+    loop {
+        match reader.next_entry() {
+            Ok(Some(entry)) if entry.size <= 1 << 20 => drop(io::copy(&mut reader.by_ref(), &mut io::sink())),
+            Ok(None) => break,
+            _ => return,
+        }
+    }
+    // Laid over itself, a layer meets every kind of node that it holds.
+    let open = || Ok(gpurun_fuzz::region(data));
+    let layers = [(); 2].map(|()| Layer { name: String::new(), size: 0, content_digest: None, open: Box::new(open) });
+    let mut image = gpurun_fuzz::region(&[]);
+    let mut writer = Writer::new(&image.file, 0, Packing::new(Compression::Lz4), NonZeroUsize::MIN).unwrap();
+    if let Ok(catalogue) = flatten(&layers, &mut writer, &Task::start("", None)) {
+        image.length = writer.finish(&catalogue).expect("a merged tree can be written");
+        gpurun_fuzz::explore(&Squashfs::open(image).expect("a written image can be read"));
+    }
+});
