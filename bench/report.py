@@ -60,7 +60,12 @@ class Result:
 
 
 def per_launch(
-    work: str, figures: dict[str, float], first: Target | None, later: Target | None, unit: str = "s", chart: bool = False
+    work: str,
+    figures: dict[str, float],
+    first: Target | None,
+    later: Target | None,
+    unit: str = "s",
+    chart: bool = False,
 ) -> Iterator[Result]:
     """One result for a first launch and one for a later launch, beside the same peers."""
     for launch, target in ((FIRST, first), (LATER, later)):

@@ -36,9 +36,9 @@ def under_slurm(node: Node, script: str, arguments: Command) -> str:
     node.require_root()
     node.program("slurmctld")
     variables = [f"{name}={value}" for name, value in node.environment.items()]
-    job = ["env", *variables, "salloc", "--quiet", "-N", "1", "-n", "64", "bash", "-ec", script, "bash", *arguments]
-    cluster = [REPOSITORY / "tests/tools/with-slurm", "--user", node.account.pw_name]
-    return subprocess.run([*cluster, *job], capture_output=True, text=True, check=True).stdout
+    job = ["env", *variables, "salloc", "--quiet", "-N", "1", "-n", "64", "bash", "-ec", script, "bash"]
+    cluster: Command = [REPOSITORY / "tests/tools/with-slurm", "--user", node.account.pw_name]
+    return subprocess.run([*cluster, *job, *arguments], capture_output=True, text=True, check=True).stdout
 
 
 def prefixes(node: Node) -> dict[str, Command]:

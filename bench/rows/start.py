@@ -46,7 +46,9 @@ def overlay(node: Node) -> Iterator[Result]:
     packages = node.require(node.tree / node.packages.relative_to("/"))
     names = [packages / name for name in (*SCIENCE, "numpy.libs")]
     subprocess.run(["cp", "-a", *names, layer / "upper/overlaid"], check=True)
-    subprocess.run([node.program("mke2fs"), "-q", "-t", "ext3", "-d", layer, image, "512M"], capture_output=True, check=True)
+    subprocess.run(
+        [node.program("mke2fs"), "-q", "-t", "ext3", "-d", layer, image, "512M"], capture_output=True, check=True
+    )
     options = ("--overlay", f"{image}:ro", "--env", "PYTHONPATH=/overlaid")
     command = [node.python, "-c", f"{IMPORT_SCIENCE}; assert sympy.__file__.startswith('/overlaid')"]
     contenders = runtimes.launches(node, [*runtimes.gpurun(node, node.image, *options), *command])

@@ -187,3 +187,36 @@ fn sized(bytes: Vec<u8>, room: u32, body: &mut Body) -> Result<(), Failure> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::image::{Storage, Volume};
+
+    fn answer(filesystem: &Filesystem, operation: Operation) -> Result<Vec<u8>, Errno> {
+        let (request, mut reply) = (Request { unique: 1, node: ROOT, asker: 1, operation }, Reply::default());
+        match filesystem.answer(&request, &mut reply, &mut |_, _, _| ()) {
+            Ok(()) => Ok(reply.body.0),
+            Err(Failure::Refused(errno)) => Err(errno),
+            Err(Failure::Unreadable(error)) => panic!("{error}"),
+        }
+    }
+
+    #[test]
+    fn only_what_the_kernel_offers_is_relied_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let tree = Volume { path: folder.path().into(), storage: Storage::Directory }.tree().unwrap();
+        let (tree, features, credit) = (Stubbed::new(tree, &[]), 0.into(), 0.into());
+        let filesystem =
+            Filesystem { tree, squashfs: None, has_xattrs: false, size: 0, owner: (0, 0), features, credit };
+        let linux_4_18 = (1 << 22) - 1;
+        for (offered, opens_files, opens_directories) in
+            [(0, true, true), (linux_4_18, false, true), (!0, false, false)]
+        {
+            let accepted = answer(&filesystem, Operation::Init { read_ahead: 4096, offered }).unwrap();
+            assert_eq!(accepted[12..16], (offered & WANTED).to_ne_bytes());
+            let opens = |operation| answer(&filesystem, operation) != Err(Errno::ENOSYS);
+            assert_eq!((opens(Operation::Open), opens(Operation::OpenDirectory)), (opens_files, opens_directories));
+        }
+    }
+}

@@ -96,13 +96,16 @@ impl Server {
         let (listener, news) = io::pipe().context("cannot start the image server")?;
         let mut keep = vec![listener.as_raw_fd()];
         keep.extend(companion.iter().flat_map(|companion| &companion.descriptors));
-        let memory = resources::cache_memory() / exports.len().max(1);
+        let size = |export: &Export| export.volume.region().map_or(0, |region| region.length) as f64;
+        let (count, total) = (exports.len() as f64, exports.iter().map(size).sum::<f64>().max(1.0));
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for export in exports {
             let device = open_device().with_context(|| format!("cannot open {DEVICE}"))?;
             keep.push(device.as_raw_fd());
             keep.extend(export.volume.region().map(|region| region.file.as_raw_fd()));
             ours.push((export.volume.path.clone(), Some(device.try_clone()?)));
+            // Half of the memory is shared out equally, and half by size.
+            let memory = (resources::cache_memory() as f64 * (1.0 / count + size(&export) / total) / 2.0) as usize;
             theirs.push((Opened::new(export, memory, &settings.speed)?, device));
         }
         detach(&keep, move || process::run(theirs, listener, companion)).context("cannot start the image server")?;

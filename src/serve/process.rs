@@ -59,7 +59,7 @@ impl Opened {
         let image = volume.region().map(|region| region.file.as_raw_fd());
         let blocks =
             squashfs.clone().zip(image).map(|(squashfs, image)| Blocks { squashfs, image, shelf: shelf.clone() });
-        let prefetcher = settings.prefetches().then(|| Prefetcher::new(identity, layer.as_ref(), blocks));
+        let prefetcher = settings.prefetches().then(|| Prefetcher::new(identity, layer.as_ref(), blocks, memory / 2));
         Ok(Opened { export, tree, squashfs, helpers: Helpers { shelf, prefetcher } })
     }
 

@@ -6,8 +6,8 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
-/// For the caches of all exports together. The rest of the server's 128 MiB is for buffers, names and profiles.
-const CACHE_MEMORY: u64 = 32 << 20;
+/// For the caches of all exports together. The rest of the server's 128 MiB is for buffers and for prefetching.
+const CACHE_MEMORY: u64 = 40 << 20;
 /// Fixed, because `ulimit -s` may be anything.
 const STACK_SIZE: usize = 256 << 10;
 

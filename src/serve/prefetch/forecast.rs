@@ -42,16 +42,23 @@ pub struct Forecast {
     /// How many of `steps` came from the profile, and how many have been saved.
     known: usize,
     saved: usize,
+    /// The memory that is left for recording.
+    room: usize,
     replays: VecDeque<Step>,
     guesses: VecDeque<Step>,
 }
 
 impl Forecast {
+    pub fn new(room: usize) -> Forecast {
+        Forecast { room, ..Forecast::default() }
+    }
+
     /// Notes a step that reached the server, whoever took it.
     pub fn record(&mut self, step: Step) {
         self.cover(step.key());
-        if self.steps.len() < MOST_STEPS {
+        if self.steps.len() < MOST_STEPS && self.room >= step.place.weight() {
             self.positions.entry(step.key()).or_insert_with(|| {
+                self.room -= step.place.weight();
                 self.steps.push(step);
                 self.steps.len() - 1
             });
@@ -162,4 +169,78 @@ fn stretch(items: impl Iterator<Item = bool>, gap: usize, most: usize) -> usize 
         }
     }
     length
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(part: u32) -> Step {
+        Place::new("file".as_ref()).step(Action::Read { part })
+    }
+
+    /// Plays a job whose fetchers always keep up. Returns how many parts it missed and how many were fetched for it.
+    fn play(forecast: &mut Forecast, parts: impl Iterator<Item = u32>, boldness: Boldness) -> (usize, usize) {
+        let (mut fetched, mut misses) = (HashSet::new(), 0);
+        for part in parts {
+            if !fetched.contains(&read(part).action) {
+                misses += 1;
+                if !forecast.follow_profile(&read(part)) {
+                    forecast.follow_file(&read(part).place, part..=part, 100_000, boldness);
+                }
+                forecast.record(read(part));
+                fetched.extend(std::iter::from_fn(|| forecast.next()).map(|step| step.action));
+            }
+        }
+        (misses, fetched.len())
+    }
+
+    fn scattered(count: u32) -> impl Iterator<Item = u32> {
+        (0..count).map(|index| index * 50)
+    }
+
+    fn with_profile() -> Forecast {
+        let mut forecast = Forecast::new(1 << 20);
+        forecast.adopt(scattered(2000).map(read).collect());
+        forecast
+    }
+
+    #[test]
+    fn a_stream_in_either_direction_is_fetched_ahead_and_not_far_past_its_end() {
+        for boldness in [CAUTIOUS, BOLD] {
+            let upwards = play(&mut Forecast::new(1 << 20), 1000..2000, boldness);
+            let downwards = play(&mut Forecast::new(1 << 20), (1000..2000).rev(), boldness);
+            assert_eq!(upwards, downwards);
+            assert!(upwards.0 < 50 && upwards.1 < 1050, "{upwards:?}");
+        }
+    }
+
+    #[test]
+    fn scattered_reads_fetch_nothing_when_cpus_are_scarce() {
+        assert_eq!(play(&mut Forecast::new(1 << 20), scattered(100), CAUTIOUS), (100, 0));
+    }
+
+    #[test]
+    fn a_job_that_follows_its_profile_misses_a_handful_of_steps() {
+        let (misses, _) = play(&mut with_profile(), scattered(2000), CAUTIOUS);
+        assert!(misses <= 7, "{misses}");
+    }
+
+    #[test]
+    fn a_job_that_leaves_its_profile_early_pays_for_at_most_three_times_its_own_steps() {
+        for own in [20, 60, 300] {
+            let (_, fetched) = play(&mut with_profile(), scattered(own), CAUTIOUS);
+            assert!(fetched <= 3 * own as usize, "{fetched} for {own}");
+        }
+    }
+
+    #[test]
+    fn only_steps_that_the_profile_lacks_are_saved_and_only_once() {
+        let mut forecast = Forecast::new(1 << 20);
+        [0, 1].into_iter().for_each(|part| forecast.record(read(part)));
+        forecast.adopt(scattered(10).map(read).collect());
+        [50, 2, 2].into_iter().for_each(|part| forecast.record(read(part)));
+        assert_eq!(forecast.take_unsaved(), [read(1), read(2)]);
+        assert_eq!(forecast.take_unsaved(), []);
+    }
 }

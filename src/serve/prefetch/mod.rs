@@ -29,8 +29,7 @@ use crate::format::tree::Kind;
 const WAKING_READS: usize = 48;
 const WAKING_STEPS: usize = 256;
 const MOST_FETCHERS: usize = 6;
-/// Beyond the first count only directories and large files are remembered, and beyond the second nothing.
-const MOST_NAMES: (usize, usize) = (40_000, 80_000);
+
 /// A job that has read this many of a directory's files, or taken this many steps without a read, will go on.
 const SIBLING_READS: u32 = 4;
 const WALK_STEPS: u32 = 128;
@@ -46,6 +45,7 @@ pub struct Prefetcher {
     /// The directory that overlayfs stacks, if the export is a layer.
     layer: PathBuf,
     device: OnceLock<u64>,
+    name_memory: usize,
     blocks: Option<Blocks>,
     state: Mutex<State>,
     work: Condvar,
@@ -62,6 +62,7 @@ pub struct Blocks {
 #[derive(Default)]
 struct State {
     names: HashMap<u64, Name, QuickHash>,
+    name_bytes: usize,
     forecast: Forecast,
     /// The thread of the job that missed last. The mount is reached through it.
     asker: u32,
@@ -85,13 +86,19 @@ struct Name {
 }
 
 impl Prefetcher {
-    pub fn new(identity: Option<String>, layer: &Path, blocks: Option<Blocks>) -> Arc<Prefetcher> {
+    /// `memory` bounds the names and the recorded steps together.
+    pub fn new(identity: Option<String>, layer: &Path, blocks: Option<Blocks>, memory: usize) -> Arc<Prefetcher> {
         let root = Name { place: Place::new("".as_ref()), parent: ROOT, size: 0, files_read: 0 };
-        let state = Mutex::new(State { names: HashMap::from_iter([(ROOT, root)]), ..State::default() });
+        let state = Mutex::new(State {
+            names: HashMap::from_iter([(ROOT, root)]),
+            forecast: Forecast::new(memory / 2),
+            ..State::default()
+        });
         Arc::new(Prefetcher {
             identity,
             layer: layer.into(),
             device: OnceLock::new(),
+            name_memory: memory / 2,
             blocks,
             state,
             work: Condvar::new(),
@@ -109,13 +116,17 @@ impl Prefetcher {
 
     /// Learns the path of a node, which later requests give only by number.
     pub fn witness(&self, parent: u64, name: &OsStr, node: &Node) {
-        let names = &mut lock(&self.state).names;
+        let State { names, name_bytes, .. } = &mut *lock(&self.state);
         let size = node.attributes.size;
+        // The second half of the memory is kept for these.
         let matters_more = node.attributes.kind == Kind::Directory || size > PART_SIZE;
-        if names.len() < if matters_more { MOST_NAMES.1 } else { MOST_NAMES.0 }
+        if *name_bytes < if matters_more { self.name_memory } else { self.name_memory / 2 }
+            && !names.contains_key(&node.number)
             && let Some(path) = names.get(&parent).map(|parent| parent.place.path.join(name))
         {
-            names.entry(node.number).or_insert_with(|| Name { place: Place::new(&path), parent, size, files_read: 0 });
+            let place = Place::new(&path);
+            *name_bytes += place.weight();
+            names.insert(node.number, Name { place, parent, size, files_read: 0 });
         }
     }
 

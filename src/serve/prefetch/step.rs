@@ -51,6 +51,11 @@ impl Place {
         Place { path: path.into(), hash: xxh3_64(path.as_os_str().as_encoded_bytes()) }
     }
 
+    /// About the memory that it takes as an entry of a table.
+    pub fn weight(&self) -> usize {
+        self.path.as_os_str().len() + 96
+    }
+
     /// Stands for a step in sets. If two steps share a key, one of them is not prefetched.
     pub fn key(&self, action: Action) -> u64 {
         self.hash.wrapping_add(match action {

@@ -200,3 +200,21 @@ fn damage_to_any_byte_of_the_tables_is_an_error_or_harmless() {
     }
     assert!(errors > intact.len(), "only {errors} errors");
 }
+
+#[test]
+fn a_long_file_is_read_in_far_fewer_requests_than_it_has_blocks() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (source, image) = (scratch.path().join("tree"), scratch.path().join("image"));
+    fs::create_dir(&source).unwrap();
+    fs::write(source.join("long"), bytes(1, 4096 * 2000, 256)).unwrap();
+    mksquashfs(&source, &image, &["-comp", "lz4", "-b", "4096"]);
+    let requests = || -> u64 {
+        let counters = fs::read_to_string("/proc/thread-self/io").unwrap();
+        counters.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse().unwrap()
+    };
+    let (tree, before) = (open(&image).unwrap(), requests());
+    for block in 0..2000 {
+        assert_eq!(tree.read_at(find(&tree, "long"), block * 4096, &mut [0; 4096]).unwrap(), 4096);
+    }
+    assert!(requests() - before < 100);
+}

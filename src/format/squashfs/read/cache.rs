@@ -7,6 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 /// What an entry costs beside its value, so that tiny values are bounded too.
 const OVERHEAD: usize = 256;
 
+/// A cache starts with this part of its budget, and grows by this part of what passes through it. A short job then
+/// touches few pages, and its server exits quickly.
+const GROWTH: usize = 8;
+
 pub struct Cache<V> {
     budget: usize,
     weigh: fn(&V) -> usize,
@@ -18,6 +22,7 @@ struct State<V> {
     /// The loaded keys and their weights, oldest first.
     queue: VecDeque<(u64, usize)>,
     weight: usize,
+    passed: usize,
 }
 
 struct Slot<V> {
@@ -28,7 +33,7 @@ struct Slot<V> {
 
 impl<V> Default for State<V> {
     fn default() -> Self {
-        State { slots: HashMap::new(), queue: VecDeque::new(), weight: 0 }
+        State { slots: HashMap::new(), queue: VecDeque::new(), weight: 0, passed: 0 }
     }
 }
 
@@ -57,7 +62,9 @@ impl<V> Cache<V> {
     fn admit(&self, key: u64, weight: usize) {
         let mut state = lock(&self.state);
         state.weight += weight;
-        while state.weight > self.budget
+        state.passed = state.passed.saturating_add(weight);
+        let allowed = self.budget.min(self.budget.saturating_add(state.passed) / GROWTH);
+        while state.weight > allowed
             && let Some((oldest, its_weight)) = state.queue.pop_front()
         {
             if state.slots.get_mut(&oldest).is_some_and(|slot| std::mem::take(&mut slot.was_reused)) {
@@ -71,7 +78,8 @@ impl<V> Cache<V> {
     }
 
     pub fn clear(&self) {
-        *lock(&self.state) = State::default();
+        let mut state = lock(&self.state);
+        *state = State { passed: state.passed, ..State::default() };
     }
 }
 
@@ -88,11 +96,11 @@ mod tests {
 
     #[test]
     fn an_entry_in_use_outlives_newer_ones_and_the_budget_holds() {
-        let cache = Cache::<u64>::new(4 * OVERHEAD, |_| 0);
-        for key in 1..100 {
+        let cache = Cache::<u64>::new(32 * OVERHEAD, |_| 0);
+        for key in 1..1000 {
             assert_eq!(*cache.get(0, || Ok(key)).unwrap(), 1);
             cache.get(key, || Ok(key)).unwrap();
-            assert!(lock(&cache.state).slots.len() <= 4);
+            assert!(lock(&cache.state).slots.len() <= 32);
         }
     }
 

@@ -76,7 +76,7 @@ impl Squashfs {
     /// Opens a file system whose caches hold `memory` bytes in all.
     pub fn open_with(region: Region, memory: usize, shelf: Option<Arc<dyn Shelf>>) -> io::Result<Squashfs> {
         let share = |sixteenths: usize| memory / 16 * sixteenths;
-        let mut source = Source::open(region, share(5))?;
+        let mut source = Source::open(region, share(6))?;
         let superblock = Superblock::parse(source.header())?;
         source.limit(superblock.bytes_used)?;
         Ok(Squashfs {
@@ -87,7 +87,7 @@ impl Squashfs {
                 index.iter().map(|signpost| size_of_val(signpost) + signpost.first_name.len()).sum()
             }),
             milestones: Cache::new(share(1) / 2, |milestones| size_of_val(milestones.as_slice())),
-            blocks: Cache::new(share(8), Vec::capacity),
+            blocks: Cache::new(share(7), Vec::capacity),
             hole: OnceLock::new(),
             shelf,
         })

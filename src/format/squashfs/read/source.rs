@@ -24,7 +24,7 @@ const EXACT_READS: u32 = 48;
 pub struct Widths(u64, u64);
 
 pub const TABLES: Widths = Widths(16 << 10, 512 << 10);
-pub const DATA: Widths = Widths(256 << 10, 2 << 20);
+pub const DATA: Widths = Widths(256 << 10, 1 << 20);
 
 /// The size and modification time of the file. The change time would also move when the file is renamed or unlinked.
 type Stamp = (u64, i64, i64);
