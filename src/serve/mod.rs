@@ -10,6 +10,7 @@ mod protocol;
 mod resources;
 mod session;
 mod shelf;
+mod spin;
 mod stubs;
 mod upkeep;
 

@@ -85,6 +85,8 @@ pub fn run(exports: Vec<(Opened, File)>, news: PipeReader, companion: Option<Com
     resources::lift_soft_limits();
     memory::keep_freed();
     let sessions: Vec<_> = exports.into_iter().map(|(opened, device)| opened.into_session(device)).collect();
+    // Counting reads several files. The launcher is still busy with its namespaces, so now it delays nothing.
+    resources::cpus();
     if follow_launcher(news, &sessions).is_err() {
         return 1;
     }

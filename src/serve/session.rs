@@ -6,8 +6,7 @@ use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -18,11 +17,12 @@ use super::pool::Pool;
 use super::prefetch::Prefetcher;
 use super::protocol::{self, Operation, REQUEST_SIZE, Request};
 use super::shelf::DiskShelf;
+use super::spin::Spin;
 use super::{complaint, resources};
 
 const MOST_WORKERS: usize = 12;
-/// While quick requests follow each other closely and a CPU is free, the listener stays awake this long for the next one.
-const SPIN: Duration = Duration::from_micros(60);
+/// A launch takes about this many requests. They come one at a time, so a second worker would only be in the way.
+const LAUNCH_REQUESTS: usize = 128;
 
 /// What makes an export faster, where the settings allow it.
 pub struct Helpers {
@@ -37,6 +37,7 @@ pub struct Session {
     filesystem: Filesystem,
     hold: Hold,
     pool: Pool,
+    requests: AtomicUsize,
     has_complained: AtomicBool,
 }
 
@@ -50,6 +51,7 @@ impl Session {
             filesystem,
             hold,
             pool: Pool::default(),
+            requests: 0.into(),
             has_complained: false.into(),
         })
     }
@@ -73,11 +75,11 @@ impl Session {
     fn work(self: Arc<Self>) {
         let (mut buffer, mut reply) = (vec![0; REQUEST_SIZE], Reply::default());
         let mut others_working = self.pool.listen(false);
-        let mut is_in_burst = false;
+        let (mut spin, mut was_slow) = (Spin::default(), false);
         loop {
-            let idle_since = Instant::now();
-            if is_in_burst && others_working + 1 < resources::cpus() {
-                while !self.has_request() && idle_since.elapsed() < SPIN {}
+            let is_launching = self.requests.fetch_add(1, Relaxed) < LAUNCH_REQUESTS;
+            if (is_launching || !was_slow) && others_working + 1 < resources::cpus() {
+                spin.wait(is_launching, || self.has_request());
             }
             let length = match (&self.device).read(&mut buffer) {
                 Ok(length) => length,
@@ -89,8 +91,8 @@ impl Session {
             };
             let Some(request) = Request::parse(&buffer[..length]) else { continue };
             let is_slow = matches!(request.operation, Operation::Read { .. }) || self.is_on_slow_storage();
-            is_in_burst = !is_slow && idle_since.elapsed() < 2 * SPIN;
-            if is_slow && self.pool.leave(self.relief()) {
+            was_slow = is_slow;
+            if is_slow && self.pool.leave(self.relief(is_launching)) {
                 // Those that exist go on if no thread can be had.
                 let _ = self.add_worker();
             }
@@ -107,11 +109,11 @@ impl Session {
     }
 
     /// The size of pool to call another listener from, if one would have a CPU to run on or requests are waiting.
-    fn relief(&self) -> Option<usize> {
+    fn relief(&self, is_launching: bool) -> Option<usize> {
         match resources::cpus() {
             _ if self.is_on_slow_storage() => Some(MOST_WORKERS),
             1 => None,
-            2 => self.has_request().then_some(2),
+            cpus if (cpus == 2 || is_launching) && !self.has_request() => None,
             cpus => Some(cpus.min(MOST_WORKERS)),
         }
     }

@@ -27,7 +27,8 @@ pub struct SpeedSettings {
 impl SpeedSettings {
     /// Whether profiles and decompressed blocks are kept and used.
     pub fn learns(&self) -> bool {
-        !self.is_cache_disabled && switch("LEARN").or(self.learn).unwrap_or(true)
+        let is_disabled = self.is_cache_disabled || switch("DISABLE_CACHE") == Some(true);
+        !is_disabled && switch("LEARN").or(self.learn).unwrap_or(true)
     }
 
     /// For `--disable-cache`.
