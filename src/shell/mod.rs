@@ -12,7 +12,7 @@ mod descriptors;
 mod execute;
 mod expand;
 mod limits;
-mod parse;
+pub mod parse;
 mod pattern;
 mod process;
 mod program;
