@@ -14,10 +14,10 @@ from bench.rows.gpu import FIRST_STEP
 # The cluster has a process table of its own. Proportional sizes count a shared page once.
 CENSUS = r"""
     srun -N 1 -n 64 "$@" sleep 600 &
-    until [ "$(pgrep -cx sleep -u "$USER")" = 64 ]; do kill -0 $! && read -rt 0.2 <> <(:) || kill -0 $!; done
+    until [ "$(pgrep -cx sleep)" = 64 ]; do ((SECONDS < 120)); sleep 0.2; done
     for pid in $(pgrep -u "$USER"); do
         case $(cat "/proc/$pid/comm") in
-        bash | srun | sleep | pgrep | '') ;;
+        bash | salloc | srun | sleep | pgrep | '') ;;
         *) echo "process $(sed -n 's/^Pss: *//p' "/proc/$pid/smaps_rollup")" ;;
         esac
     done 2>/dev/null
