@@ -7,7 +7,7 @@ use crate::image::Image;
 use crate::plan::Plan;
 use crate::request::launch::Request;
 use crate::request::settings::Settings;
-use crate::{launch, message, store};
+use crate::{launch, message, store, sys};
 
 pub fn run(request: Request, settings: &Settings) -> Result<u8> {
     if let Some(name) = request.image.to_str().and_then(|image| image.strip_prefix("instance://")).map(str::to_owned) {
@@ -23,6 +23,7 @@ pub fn run(request: Request, settings: &Settings) -> Result<u8> {
 /// Makes the plan. For `--dry-run` it prints the plan in place of returning it.
 pub fn plan(request: Request, instance: Option<String>, settings: &Settings) -> Result<Option<Plan>> {
     let located = store::locate(&request.image, &request.fetch, settings)?;
+    sys::memory::keep_freed();
     let image = Image::open(&located.path)?;
     drop(located);
     let is_dry_run = request.is_dry_run;

@@ -38,8 +38,8 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     staging::resolve_sources(&mut plan.mounts);
     let callers_umask = umask(Mode::from_bits_truncate(0o022));
 
-    let Meeting { role, is_cut_off } = match background {
-        Some(_) => Meeting::alone(&plan.isolation, false)?,
+    let Meeting { role, cut_off } = match background {
+        Some(_) => Meeting::alone(&plan.isolation, None)?,
         None => ranks::meet(&plan.isolation, volumes.key())?,
     };
     volumes.mount(role, settings)?;
@@ -57,6 +57,9 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
         None if !writers.is_empty() => supervisor::fork(true, writers)?,
         None => None,
     };
+    if let Some(rank) = cut_off.filter(|_| plan.isolation.pid) {
+        ranks::spread_pids(rank);
+    }
     mounts::apply(&plan, &volumes)?;
     drop(volumes);
     staging::enter_container()?;
@@ -70,7 +73,7 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     }
 
     let mut program = plan.recipe.evaluate()?;
-    for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| is_cut_off) {
+    for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| cut_off.is_some()) {
         if !program.variables.iter().any(|(set, _)| set == name) {
             program.variables.push((name.into(), value.into()));
         }

@@ -29,7 +29,7 @@ use self::process::Opened;
 pub use self::stubs::Stub;
 use crate::image::Volume;
 use crate::request::settings::Settings;
-use crate::sys::process::detach;
+use crate::sys::process::{Detaching, begin_detaching};
 
 const DEVICE: &str = "/dev/fuse";
 /// The launcher sends the index of each export that it has mounted, then this word, then each mount's device number.
@@ -69,6 +69,7 @@ pub struct Server {
     device_numbers: Vec<u64>,
     news: PipeWriter,
     options: String,
+    detaching: Option<Detaching>,
 }
 
 /// Whether `/dev/fuse` can be opened.
@@ -109,11 +110,12 @@ impl Server {
             let memory = (resources::cache_memory() as f64 * (1.0 / count + size(&export) / total) / 2.0) as usize;
             theirs.push((Opened::new(export, memory, &settings.speed)?, device));
         }
-        detach(&keep, move || process::run(theirs, listener, companion)).context("cannot start the image server")?;
+        let detaching = begin_detaching(&keep, move || process::run(theirs, listener, companion))
+            .context("cannot start the image server")?;
         // Root's job may change its user. For anyone else the option would shut out their own tools on the host.
         let others = if geteuid().is_root() && has_many_users() { ",allow_other" } else { "" };
         let options = format!("rootmode=40000,user_id={},group_id={}{others}", geteuid(), getegid());
-        Ok(Server { device_numbers: vec![0; ours.len()], exports: ours, news, options })
+        Ok(Server { device_numbers: vec![0; ours.len()], exports: ours, news, options, detaching: Some(detaching) })
     }
 
     /// Mounts export `index` on the directory `at`. The mount answers requests when this returns.
@@ -128,7 +130,9 @@ impl Server {
             .with_context(failed)?;
         // Whoever waits on a mount while holding its device waits for ever if the server has died.
         drop(device);
-        self.news.write_all(&(index as u64).to_ne_bytes()).with_context(failed)?;
+        let told = self.news.write_all(&(index as u64).to_ne_bytes());
+        self.detaching.take().map_or(Ok(()), Detaching::finish).context("cannot start the image server")?;
+        told.with_context(failed)?;
         // The root has no permission bits until it is first examined, and overlayfs would copy that.
         self.device_numbers[index] = at.metadata().with_context(failed)?.dev();
         Ok(())
@@ -136,6 +140,7 @@ impl Server {
 
     /// Tells the server that every export is mounted.
     pub fn release(mut self) -> Result<()> {
+        self.detaching.take().map_or(Ok(()), Detaching::finish).context("cannot start the image server")?;
         let words = [RELEASED].into_iter().chain(self.device_numbers);
         self.news.write_all(&words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>()).context("the image server has ended")
     }

@@ -1,4 +1,4 @@
-//! Tuning of the C allocator, for the image server.
+//! Tuning of the C allocator, for the launcher and the image server.
 
 /// Makes the allocator reuse freed blocks, since fresh pages cost as much as the decompression that fills them, and
 /// keeps it to one arena, since each further one reserves 64 MiB of a job's `ulimit -v`.

@@ -113,6 +113,24 @@ pub fn end_like(status: ExitStatus) -> ! {
 /// its own session, blocks every signal, has `/dev/null` on 0 to 2, sits in `/`, and keeps only the descriptors in
 /// `keep`. `work` must not use or drop any other descriptor that it captured. The caller's copy of `work` is dropped.
 pub fn detach(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<()> {
+    begin_detaching(keep, work)?.finish()
+}
+
+/// The child that forks a detached process and exits.
+#[must_use]
+pub struct Detaching(Pid);
+
+impl Detaching {
+    pub fn finish(self) -> io::Result<()> {
+        match wait(self.0)? {
+            0 => Ok(()),
+            errno => Err(io::Error::from_raw_os_error(errno.into())),
+        }
+    }
+}
+
+/// The first half of [`detach`], for a caller that has other work while the second fork is made.
+pub fn begin_detaching(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<Detaching> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let middle = spawn(|| {
         let _ = setsid();
@@ -120,12 +138,8 @@ pub fn detach(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<()> {
         release_descriptors(keep);
         spawn(work).map_or_else(|error| error.raw_os_error().unwrap_or(libc::EAGAIN) as u8, |_| 0)
     });
-    let status = middle.and_then(wait);
     mask.thread_set_mask()?;
-    match status? {
-        0 => Ok(()),
-        errno => Err(io::Error::from_raw_os_error(errno.into())),
-    }
+    middle.map(Detaching)
 }
 
 /// Puts `/dev/null` on 0 to 2 and closes everything else but `keep`. The owners of the closed descriptors must never

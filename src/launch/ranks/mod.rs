@@ -32,6 +32,14 @@ const NAMES: u8 = 3;
 /// How long a name may stay bound without answering before it counts as another user's.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// Open MPI takes a shared segment for its own when the creator's pid equals its own, so ranks in pid namespaces of
+/// their own must not all be process 2. Call it as process 1, in the staging area.
+pub fn spread_pids(rank: u32) {
+    // Room for each rank's wrapper scripts, within the smallest usual `pid_max`.
+    let last = 1 + rank % 256 * 127;
+    let _ = std::fs::write(staging::on_host("/proc/sys/kernel/ns_last_pid".as_ref()), last.to_string());
+}
+
 /// In each role, the process is in the container's user namespace.
 pub enum Role {
     /// It serves its own image.
@@ -62,24 +70,24 @@ pub const NO_SINGLE_COPY: [(&str, &str); 4] = [
 
 pub struct Meeting {
     pub role: Role,
-    /// The launch has peers, and needs [`NO_SINGLE_COPY`].
-    pub is_cut_off: bool,
+    /// The local rank, if the launch has peers whose memory it cannot read.
+    pub cut_off: Option<u32>,
 }
 
 impl Meeting {
-    pub fn alone(isolation: &Isolation, is_cut_off: bool) -> Result<Meeting> {
-        namespace::enter_user(isolation).map(|()| Meeting { role: Role::Alone, is_cut_off })
+    pub fn alone(isolation: &Isolation, cut_off: Option<u32>) -> Result<Meeting> {
+        namespace::enter_user(isolation).map(|()| Meeting { role: Role::Alone, cut_off })
     }
 }
 
 /// `volumes` is the key of what this rank needs served, if anything.
 pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Meeting> {
-    let Some(group) = Group::of_this_process(isolation) else { return Meeting::alone(isolation, false) };
+    let Some(group) = Group::of_this_process(isolation) else { return Meeting::alone(isolation, None) };
     let has_user_namespace = namespace::needs_user_namespace(isolation);
     if isolation.sharing == Some(false) || (!has_user_namespace && volumes.is_none()) {
-        return Meeting::alone(isolation, has_user_namespace || isolation.pid);
+        return Meeting::alone(isolation, (has_user_namespace || isolation.pid).then_some(group.rank));
     }
-    let met = |role| Meeting { role, is_cut_off: isolation.pid };
+    let met = |role| Meeting { role, cut_off: isolation.pid.then_some(group.rank) };
     let greeting = Greeting { volumes: volumes.map(group::on_this_host), rank: group.rank };
     for slot in 0..NAMES {
         let name = format!("gpurun/{:016x}/{slot}", group.key);
@@ -104,7 +112,7 @@ pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Meeting> {
         }
     }
     message::warning("another user holds this step's meeting place, so its ranks share no namespace or image server");
-    Meeting::alone(isolation, true)
+    Meeting::alone(isolation, Some(group.rank))
 }
 
 /// Without blocking, since a stranger's socket may never accept.

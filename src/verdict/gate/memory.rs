@@ -3,7 +3,7 @@
 //! A decision names libraries that a job will load, so the folder is private and each file has a checksum. Any failure
 //! here costs only the time to decide again.
 
-use std::hash::{Hash, Hasher};
+use std::hash::Hash;
 use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -44,9 +44,12 @@ fn key(launch: &Launch) -> Option<u128> {
     (FORMAT, command.first(), driver, gpus, *check as u8, covered).hash(&mut hash);
     // Another build of gpurun may have other rules, and a program on the host may have been built again.
     let program = command.first().map(Path::new).filter(|word| is_path(word));
-    for file in [Path::new("/proc/self/exe")].into_iter().chain(program).flat_map(Path::metadata) {
-        hash.write_u64(file.ino());
-        (file.size(), file.ctime(), file.ctime_nsec()).hash(&mut hash);
+    if let Ok(own) = Path::new("/proc/self/exe").metadata() {
+        // Not its change time, which a new hard link moves.
+        (own.ino(), own.size(), own.mtime(), own.mtime_nsec()).hash(&mut hash);
+    }
+    if let Some(file) = program.and_then(|program| program.metadata().ok()) {
+        (file.ino(), file.size(), file.ctime(), file.ctime_nsec()).hash(&mut hash);
     }
     Some(hash.digest128())
 }

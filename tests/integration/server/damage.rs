@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use super::sample::{Paused, pack_large};
 use crate::support::*;
 
-const READ_TWICE: &str = "pause; for _ in 1 2; do tail -c 5 /large || echo failed; done";
+const READ_TWICE: &str = "pause; for _ in 1 2; do [ $(tail -c 5 /large | wc -c) != 0 ] || echo failed; done";
 
 fn assert_one_message(outcome: &Outcome, scratch: &Scratch, cause: &str) {
     outcome.stderr_has(format!("cannot read the image {}: {cause}", scratch.path("image.sqfs").display()));
@@ -37,7 +37,7 @@ fn an_image_cut_short_under_a_job_gives_one_message() {
     let paused = Paused::start(&scratch, "gpurun", READ_TWICE);
     File::options().write(true).open(scratch.path("image.sqfs")).unwrap().set_len(4096).unwrap();
     let outcome = paused.resume();
-    outcome.stdout_is("paused\nfailed\nfailed\n");
+    outcome.stdout_is("paused\nfailed\nfailed\n").stderr_has("Input/output error");
     assert_one_message(&outcome, &scratch, "the file was cut short or overwritten while in use");
 }
 
@@ -51,7 +51,7 @@ fn an_image_overwritten_under_a_job_never_gives_the_new_bytes() {
     let paused = Paused::start(&scratch, "gpurun", READ_TWICE);
     fs::write(scratch.path("image.sqfs"), other).unwrap();
     let outcome = paused.resume();
-    outcome.stdout_is("paused\nfailed\nfailed\n");
+    outcome.stdout_is("paused\nfailed\nfailed\n").stderr_has("Input/output error");
     assert_one_message(&outcome, &scratch, "the file was overwritten while in use");
 }
 
