@@ -10,7 +10,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     file.write_all(data).unwrap();
     let _ = (Volume::open_overlay(file.path()), Volume::open_data(file.path(), None));
     if let Ok(image) = Image::open(file.path()) {
-        let _ = (image.architecture(), image.identity(), Metadata::of_image(&image));
+        let _ = (image.architecture(), image.root.identity(), Metadata::of_image(&image));
         gpurun_fuzz::explore(&*image.tree);
     }
 });

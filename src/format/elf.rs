@@ -101,12 +101,9 @@ pub struct Elf<'a> {
     /// `e_machine`.
     pub machine: u16,
     pub is_64_bit: bool,
-    /// Linked at a fixed address, and so no library.
-    pub is_fixed_executable: bool,
-    /// `EI_ABIVERSION`, `e_version` and `e_flags`, which cubins put to their own use.
+    /// `EI_ABIVERSION` and `e_version`, which cubins put to their own use.
     pub abi_version: u8,
     pub version: u32,
-    pub flags: u32,
     endian: Endianness,
     segment_table: Table,
     section_table: Table,
@@ -188,20 +185,13 @@ impl<'a> Elf<'a> {
             contents,
             machine: header.e_machine(endian).0,
             is_64_bit: header.is_type_64(),
-            is_fixed_executable: header.e_type(endian) == elf::ET_EXEC,
             abi_version: header.e_ident().abi_version,
             version: header.e_version(endian),
-            flags: header.e_flags(endian).0,
             endian,
             segment_table: Table { offset: header.e_phoff(endian).into(), count: header.e_phnum(endian).into() },
             section_table: Table { offset: header.e_shoff(endian).into(), count: header.e_shnum(endian).into() },
             section_names: header.e_shstrndx(endian).0.into(),
         })
-    }
-
-    /// Whether the file names a dynamic loader, as programs do and libraries hardly ever.
-    pub fn has_interpreter(&self) -> io::Result<bool> {
-        Ok(by_class!(self.read_segments())?.iter().any(|segment| segment.kind == elf::PT_INTERP))
     }
 
     pub fn linking(&self) -> io::Result<Linking> {
@@ -340,7 +330,7 @@ mod tests {
     fn this_program_needs_libc_and_has_code() {
         let file = File::open(std::env::current_exe().unwrap()).unwrap();
         let elf = Elf::open(Contents::of_file(&file).unwrap()).unwrap().unwrap();
-        assert!(elf.is_64_bit && elf.has_interpreter().unwrap());
+        assert!(elf.is_64_bit);
         assert!(elf.linking().unwrap().needed.contains(&"libc.so.6".into()));
         assert!(elf.needed_versions().unwrap().iter().any(|version| version.starts_with("GLIBC_2.")));
         let sections = elf.sections().unwrap();

@@ -112,15 +112,6 @@ impl Image {
             _ => Ok(()),
         }
     }
-
-    /// Like [`Volume::identity`], for the root and the overlays together.
-    pub fn identity(&self) -> Option<String> {
-        if self.overlays.is_empty() {
-            return self.root.identity();
-        }
-        let parts: Option<String> = [&self.root].into_iter().chain(&self.overlays).map(Volume::identity).collect();
-        Some(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(parts?.as_bytes())))
-    }
 }
 
 /// Whether `path` is one of SingularityCE's OCI-SIF files. It reads only the table of objects.

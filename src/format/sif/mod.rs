@@ -58,8 +58,6 @@ const ARCHITECTURES: [&str; 13] = [
 pub struct Architecture([u8; 3]);
 
 impl Architecture {
-    pub const UNKNOWN: Architecture = Architecture(*b"00\0");
-
     /// From OCI's name, such as `amd64`.
     pub fn named(name: &str) -> Architecture {
         let code = ARCHITECTURES.iter().position(|known| *known == name).map_or(0, |index| index as u8 + 1);

@@ -12,8 +12,8 @@ use std::ffi::OsString;
 use std::fmt::{self, Display};
 
 pub use self::rank::LocalRank;
+pub use self::schedulers::Job;
 use self::schedulers::Statement;
-pub use self::schedulers::{Job, Scheduler};
 pub use self::variables::Variables;
 use self::visible::{Device, Fault};
 use super::devices::{Gpu, has_uncounted, open_only};

@@ -9,7 +9,6 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
 pub use self::nodes::missing_node;
-pub use self::parts::{Parts, VendorFile};
 pub use self::places::Origin;
 use self::places::Place;
 use super::libraries::{HostLibraries, Library};

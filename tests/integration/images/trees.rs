@@ -40,7 +40,7 @@ fn an_identity_ignores_the_path_and_notices_a_change_in_place() {
     let scratch = Scratch::new();
     let path = scratch.copy(fixture("plain.sif"), "x.sif");
     std::os::unix::fs::symlink(&path, scratch.path("link")).unwrap();
-    let identity = |name: &str| Image::open(&scratch.path(name)).unwrap().identity().unwrap();
+    let identity = |name: &str| Image::open(&scratch.path(name)).unwrap().root.identity().unwrap();
     let before = identity("x.sif");
     assert_eq!(identity("link"), before);
 
@@ -50,7 +50,7 @@ fn an_identity_ignores_the_path_and_notices_a_change_in_place() {
         file.write_all_at(b"changed", 500_000).and_then(|()| file.set_modified(modified)).unwrap();
         identity("x.sif") != before
     });
-    assert_eq!(Image::open(&fixture("rootfs")).unwrap().identity(), None);
+    assert_eq!(Image::open(&fixture("rootfs")).unwrap().root.identity(), None);
 }
 
 #[test]

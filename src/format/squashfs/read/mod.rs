@@ -23,7 +23,6 @@ use self::cache::Cache;
 use self::inode::Body;
 use self::source::Source;
 use self::superblock::Superblock;
-use crate::format::codec::Codec;
 use crate::format::region::Region;
 use crate::format::tree::{Attributes, Entry, NodeId, Tree};
 
@@ -91,19 +90,6 @@ impl Squashfs {
             hole: OnceLock::new(),
             shelf,
         })
-    }
-
-    pub fn codec(&self) -> Codec {
-        self.superblock.codec
-    }
-
-    pub fn block_size(&self) -> u32 {
-        self.superblock.block_size
-    }
-
-    /// The bytes that the file system takes, without its padding.
-    pub fn size(&self) -> u64 {
-        self.superblock.bytes_used
     }
 
     pub fn has_xattrs(&self) -> bool {
