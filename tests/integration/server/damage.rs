@@ -7,6 +7,8 @@ use std::time::SystemTime;
 use super::sample::{Paused, pack_large};
 use crate::support::*;
 
+/// The programs come from the host, or their own pages would fail at a moment that read-ahead decides.
+const WITH_HOST_PROGRAMS: &str = "gpurun -B $IMG/rootfs/bin:/bin --env PATH=/bin";
 const READ_TWICE: &str = "pause; for _ in 1 2; do [ $(tail -c 5 /large | wc -c) != 0 ] || echo failed; done";
 
 fn assert_one_message(outcome: &Outcome, scratch: &Scratch, cause: &str) {
@@ -34,7 +36,7 @@ fn an_image_cut_short_under_a_job_gives_one_message() {
     require!(Fixtures);
     let scratch = Scratch::new();
     pack_large(&scratch, 1, 32);
-    let paused = Paused::start(&scratch, "gpurun", READ_TWICE);
+    let paused = Paused::start(&scratch, WITH_HOST_PROGRAMS, READ_TWICE);
     File::options().write(true).open(scratch.path("image.sqfs")).unwrap().set_len(4096).unwrap();
     let outcome = paused.resume();
     outcome.stdout_is("paused\nfailed\nfailed\n").stderr_has("Input/output error");
@@ -48,7 +50,7 @@ fn an_image_overwritten_under_a_job_never_gives_the_new_bytes() {
     pack_large(&scratch, 2, 33);
     let other = fs::read(scratch.path("image.sqfs")).unwrap();
     pack_large(&scratch, 1, 32);
-    let paused = Paused::start(&scratch, "gpurun", READ_TWICE);
+    let paused = Paused::start(&scratch, WITH_HOST_PROGRAMS, READ_TWICE);
     fs::write(scratch.path("image.sqfs"), other).unwrap();
     let outcome = paused.resume();
     outcome.stdout_is("paused\nfailed\nfailed\n").stderr_has("Input/output error");
