@@ -64,7 +64,9 @@ impl Settings {
     pub fn load(chosen: Option<PathBuf>) -> Result<Settings> {
         let folders = configuration_folders();
         let (chosen_toml, chosen_conf) = match chosen {
-            Some(file) if file.extension().is_some_and(|extension| extension == "toml") => (Some(file), None),
+            Some(file) if file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) => {
+                (Some(file), None)
+            }
             other => (None, other),
         };
         let usual = folders.iter().skip(chosen_toml.iter().len()).map(|folder| folder.join("config.toml"));

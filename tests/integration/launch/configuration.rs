@@ -45,6 +45,14 @@ fn an_installed_apptainer_conf_gives_its_bind_paths() {
 }
 
 #[test]
+fn config_names_a_toml_file_in_any_letter_case() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    scratch.write("site.TOML", "options = ['--cwd=/opt']");
+    scratch.bash("gpurun --config site.TOML $IMG/plain.sif pwd").run().prints("/opt\n");
+}
+
+#[test]
 fn a_wrong_configuration_gets_its_file_and_cause() {
     require!(Fixtures);
     let scratch = Scratch::new();
