@@ -19,6 +19,21 @@ pub enum Kind {
     Socket,
 }
 
+impl Kind {
+    pub fn of_mode(mode: u32) -> Option<Kind> {
+        Some(match mode & libc::S_IFMT {
+            libc::S_IFDIR => Kind::Directory,
+            libc::S_IFREG => Kind::File,
+            libc::S_IFLNK => Kind::Symlink,
+            libc::S_IFCHR => Kind::CharacterDevice,
+            libc::S_IFBLK => Kind::BlockDevice,
+            libc::S_IFIFO => Kind::Fifo,
+            libc::S_IFSOCK => Kind::Socket,
+            _ => return None,
+        })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attributes {
     pub kind: Kind,
@@ -59,4 +74,21 @@ pub trait Tree: Send + Sync {
 
     /// Extended attributes, by full name (`user.comment`).
     fn xattrs(&self, id: NodeId) -> io::Result<Vec<(OsString, Vec<u8>)>>;
+}
+
+/// [`Tree::list`] for a tree that has a directory's `names` in a fixed order. A name that is not found is passed over.
+pub fn list_names<'a>(
+    tree: &dyn Tree,
+    directory: NodeId,
+    names: impl IntoIterator<Item = &'a OsString>,
+    position: u64,
+    visit: &mut dyn FnMut(Entry) -> ControlFlow<()>,
+) -> io::Result<()> {
+    for (next, name) in (1..).zip(names).skip(position as usize) {
+        let Some(id) = tree.lookup(directory, name)? else { continue };
+        if visit(Entry { name, id, kind: tree.attributes(id)?.kind, next }).is_break() {
+            break;
+        }
+    }
+    Ok(())
 }

@@ -20,7 +20,7 @@ use nix::sys::stat::{FileStat, Mode, fstat, fstatat};
 use nix::unistd::{Whence, lseek};
 use xattr::FileExt as _;
 
-use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
+use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree, list_names};
 
 const ROOT: NodeId = 0;
 /// How many descriptors stay open for the next call.
@@ -140,13 +140,7 @@ impl Tree for Directory {
             names.push(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned());
         }
         names.sort_unstable();
-        for (next, name) in (1..).zip(&names).skip(position as usize) {
-            let Some(id) = self.lookup(directory, name)? else { continue };
-            if visit(Entry { name, id, kind: self.attributes(id)?.kind, next }).is_break() {
-                break;
-            }
-        }
-        Ok(())
+        list_names(self, directory, &names, position, visit)
     }
 
     fn read_link(&self, id: NodeId) -> io::Result<PathBuf> {
@@ -195,15 +189,7 @@ fn hole_length(file: &File, offset: u64, wanted: usize) -> Option<usize> {
 }
 
 fn attributes(status: &FileStat) -> Attributes {
-    let kind = match status.st_mode & libc::S_IFMT {
-        libc::S_IFDIR => Kind::Directory,
-        libc::S_IFREG => Kind::File,
-        libc::S_IFLNK => Kind::Symlink,
-        libc::S_IFCHR => Kind::CharacterDevice,
-        libc::S_IFBLK => Kind::BlockDevice,
-        libc::S_IFIFO => Kind::Fifo,
-        _ => Kind::Socket,
-    };
+    let kind = Kind::of_mode(status.st_mode).unwrap_or(Kind::Socket);
     Attributes {
         kind,
         permissions: (status.st_mode & 0o7777) as u16,

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 
 use super::children;
 use super::layer::{self, Layer};
-use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
+use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree, list_names};
 
 /// A node of one layer, by the layer's index.
 type Part = (usize, NodeId);
@@ -91,13 +91,7 @@ impl Tree for Merged {
         for &(index, directory) in self.parts(directory)?.iter() {
             names.extend(children(&self.layers[index], directory)?.into_iter().map(|child| child.name));
         }
-        for (next, name) in (1..).zip(&names).skip(position as usize) {
-            let Some(id) = self.lookup(directory, name)? else { continue };
-            if visit(Entry { name, id, kind: self.attributes(id)?.kind, next }).is_break() {
-                break;
-            }
-        }
-        Ok(())
+        list_names(self, directory, &names, position, visit)
     }
 
     fn read_link(&self, id: NodeId) -> io::Result<PathBuf> {

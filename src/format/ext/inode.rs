@@ -67,16 +67,7 @@ impl Inode {
 
 fn attributes(bytes: &[u8]) -> io::Result<Attributes> {
     let mode = bytes.u16_at(0);
-    let kind = match u32::from(mode) & libc::S_IFMT {
-        libc::S_IFDIR => Kind::Directory,
-        libc::S_IFREG => Kind::File,
-        libc::S_IFLNK => Kind::Symlink,
-        libc::S_IFCHR => Kind::CharacterDevice,
-        libc::S_IFBLK => Kind::BlockDevice,
-        libc::S_IFIFO => Kind::Fifo,
-        libc::S_IFSOCK => Kind::Socket,
-        _ => return Err(damaged("an entry names an inode that is not in use")),
-    };
+    let kind = Kind::of_mode(mode.into()).ok_or_else(|| damaged("an entry names an inode that is not in use"))?;
     let high_size = if kind == Kind::File { bytes.u32_at(0x6c) } else { 0 };
     if high_size > i32::MAX as u32 {
         return Err(damaged("a file has a negative size"));
