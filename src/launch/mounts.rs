@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::staging::{self, OWN, ROOT, SHARED_MEMORY};
-use super::targets::{self, Target};
+use super::targets::{self, Finder, Target};
 use super::volumes::Volumes;
 use crate::plan::layers::Writes;
 use crate::plan::mount::{Access, KernelFileSystem, Mount, Source};
@@ -23,18 +23,19 @@ use crate::{message, sys};
 pub fn apply(plan: &Plan, volumes: &Volumes) -> Result<()> {
     // Under `ulimit -f`, a generated file that is too large must be an error and not a death.
     let was_ignored = sys::process::set_ignored(Signal::SIGXFSZ, true);
+    let mut finder = Finder::default();
     for (index, mount) in plan.mounts.iter().enumerate() {
         // Such a file is written in place, so that `ldconfig` and `useradd` can replace it.
         let is_on_root = || !plan.mounts[..index].iter().any(|earlier| mount.target.starts_with(&earlier.target));
         let is_root_throwaway = matches!(plan.layers.writes, Writes::Memory) && is_on_root();
-        let result = make(mount, volumes, is_root_throwaway)
+        let result = make(mount, &mut finder, volumes, is_root_throwaway)
             .with_context(|| format!("cannot mount {} ({})", mount.target.display(), mount.reason));
         match result {
             Err(error) if mount.is_optional => message::warning(format_args!("{error:#}")),
             other => other?,
         }
     }
-    if let Some(marker) = Target::find(MARKER.as_ref(), true).ok().filter(|marker| !marker.exists()) {
+    if let Some(marker) = finder.find(MARKER.as_ref(), true).ok().filter(|marker| !marker.exists()) {
         let _ = mount_point(&marker, true);
     }
     sys::process::set_ignored(Signal::SIGXFSZ, was_ignored);
@@ -42,8 +43,9 @@ pub fn apply(plan: &Plan, volumes: &Volumes) -> Result<()> {
     staging::freeze(OWN.as_ref()).context("cannot make the generated files read-only")
 }
 
-fn make(mount: &Mount, volumes: &Volumes, is_root_throwaway: bool) -> Result<()> {
-    let target = Target::find(&mount.target, !mount.covers_link)?;
+fn make(mount: &Mount, finder: &mut Finder, volumes: &Volumes, is_root_throwaway: bool) -> Result<()> {
+    let follows_last_link = !mount.covers_link && !matches!(mount.source, Source::Symlink { .. });
+    let target = finder.find(&mount.target, follows_last_link)?;
     ensure!(target.path() != Path::new(ROOT), "it leads to the image's root\nhint: choose another target");
     match &mount.source {
         Source::Host { path, access } => bind(&staging::on_host(path), &target, *access),
@@ -52,7 +54,7 @@ fn make(mount: &Mount, volumes: &Volumes, is_root_throwaway: bool) -> Result<()>
         }
         Source::Memory { mode } => Ok(staging::mount_memory(&mount_point(&target, true)?, *mode)?),
         Source::Throwaway => {
-            let (directory, copy) = (mount_point(&target, true)?, targets::new_own_path()?);
+            let (directory, copy) = (mount_point(&target, true)?, targets::new_own_path());
             fs::create_dir(&copy)?;
             staging::mount_memory(&copy, 0o700)?;
             targets::cover(&directory, &copy)
@@ -63,14 +65,12 @@ fn make(mount: &Mount, volumes: &Volumes, is_root_throwaway: bool) -> Result<()>
             if is_root_throwaway && replace(&target, write).is_ok() {
                 return Ok(());
             }
-            let file = targets::new_own_path()?;
+            let file = targets::new_own_path();
             write(&file)?;
             bind(&file, &target, Access::ReadWrite)
         }
-        Source::Symlink { to } => {
-            let target = Target::find(&mount.target, false)?;
-            if target.exists() { Ok(()) } else { target.create(|path| symlink(to, path)).map(drop) }
-        }
+        Source::Symlink { .. } if target.exists() => Ok(()),
+        Source::Symlink { to } => target.create(|path| symlink(to, path)).map(drop),
         Source::Kernel(kind) => mount_kernel(*kind, &target),
     }
 }
@@ -85,15 +85,15 @@ fn replace(target: &Target, write: impl Fn(&Path) -> io::Result<()>) -> Result<(
 
 fn bind(source: &Path, target: &Target, access: Access) -> Result<()> {
     let metadata = fs::metadata(source).context("cannot reach its source")?;
-    let is_same = |there: fs::Metadata| (there.dev(), there.ino()) == (metadata.dev(), metadata.ino());
-    if target.exists() && fs::symlink_metadata(&target.existing).is_ok_and(is_same) {
+    let there = target.exists().then(|| fs::symlink_metadata(&target.existing)).transpose()?;
+    if there.as_ref().is_some_and(|there| (there.dev(), there.ino()) == (metadata.dev(), metadata.ino())) {
         let is_read_only = statvfs(&target.existing)?.flags().contains(FsFlags::ST_RDONLY);
         if access == Access::ReadWrite && !is_read_only {
             return Ok(());
         }
     }
     let point = mount_point(target, metadata.is_dir())?;
-    if point.is_symlink() {
+    if there.is_some_and(|there| there.is_symlink()) {
         // `mount` follows links, but not beyond what a descriptor's name in /proc stands for.
         let link = OpenOptions::new().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(&point)?;
         staging::bind(source, &staging::on_host(format!("/proc/self/fd/{}", link.as_raw_fd()).as_ref()))?;

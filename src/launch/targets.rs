@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 
@@ -19,9 +20,16 @@ pub struct Target {
     missing: Vec<OsString>,
 }
 
-impl Target {
+/// Finds one target after another. Most share a parent with the one before, which is then not walked again.
+#[derive(Default)]
+pub struct Finder {
+    /// The directories above the last target, which a mount on that target leaves as they are.
+    known: PathBuf,
+}
+
+impl Finder {
     /// Follows links by hand: the kernel would let the image's absolute links lead out of it.
-    pub fn find(path: &Path, follows_last_link: bool) -> io::Result<Target> {
+    pub fn find(&mut self, path: &Path, follows_last_link: bool) -> io::Result<Target> {
         let mut target = Target { existing: ROOT.into(), missing: Vec::new() };
         let mut pending = components(path);
         let mut links = 0;
@@ -33,9 +41,13 @@ impl Target {
                 continue;
             }
             let next = target.existing.join(&name);
-            let found = if target.exists() { fs::symlink_metadata(&next) } else { Err(ErrorKind::NotFound.into()) };
-            match found {
-                Ok(metadata) if metadata.is_symlink() && (follows_last_link || !pending.is_empty()) => {
+            let is_link = match target.exists() {
+                true if self.known.starts_with(&next) => Ok(false),
+                true => fs::symlink_metadata(&next).map(|metadata| metadata.is_symlink()),
+                false => Err(ErrorKind::NotFound.into()),
+            };
+            match is_link {
+                Ok(true) if follows_last_link || !pending.is_empty() => {
                     links += 1;
                     if links > MAX_LINKS {
                         return Err(io::Error::from_raw_os_error(libc::ELOOP));
@@ -51,9 +63,15 @@ impl Target {
                 Err(error) => return Err(error),
             }
         }
+        self.known.clone_from(&target.existing);
+        if target.exists() {
+            self.known.pop();
+        }
         Ok(target)
     }
+}
 
+impl Target {
     pub fn exists(&self) -> bool {
         self.missing.is_empty()
     }
@@ -77,7 +95,7 @@ impl Target {
                 if matches!(error.raw_os_error(), Some(libc::EROFS | libc::EACCES | libc::EPERM | libc::ENOSYS)) =>
             {
                 let mode = fs::metadata(&self.existing)?.mode() & 0o7777 | 0o700;
-                let copy = new_own_path()?;
+                let copy = new_own_path();
                 fs::create_dir(&copy)?;
                 fs::set_permissions(&copy, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
                 cover(&self.existing, &copy)?;
@@ -96,8 +114,9 @@ fn components(path: &Path) -> Vec<OsString> {
 }
 
 /// A name in this launch's own tmpfs that nothing has yet.
-pub fn new_own_path() -> io::Result<PathBuf> {
-    Ok(Path::new(OWN).join(fs::read_dir(OWN)?.count().to_string()))
+pub fn new_own_path() -> PathBuf {
+    static TAKEN: AtomicUsize = AtomicUsize::new(0);
+    Path::new(OWN).join(TAKEN.fetch_add(1, Relaxed).to_string())
 }
 
 pub fn make_file(path: &Path) -> io::Result<()> {
@@ -108,7 +127,9 @@ pub fn make_file(path: &Path) -> io::Result<()> {
 pub fn cover(directory: &Path, copy: &Path) -> Result<()> {
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
-        let (original, twin, kind) = (entry.path(), copy.join(entry.file_name()), entry.file_type()?);
+        let (original, twin) = (entry.path(), copy.join(entry.file_name()));
+        // A listing gives the kind of what lies beneath a mount, such as the link under `/etc/localtime`.
+        let kind = fs::symlink_metadata(&original)?.file_type();
         if kind.is_symlink() {
             symlink(fs::read_link(&original)?, &twin)?;
             continue;

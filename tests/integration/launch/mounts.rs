@@ -91,6 +91,28 @@ fn the_hosts_time_zone_does_not_replace_the_images_utc() {
 }
 
 #[test]
+fn a_mount_point_can_be_added_beside_a_link_that_is_covered() {
+    require!(Fixtures, Root);
+    let scratch = Scratch::new();
+    scratch.busybox_root("root");
+    scratch.write("zone", "host zone\n");
+    let script = "ln -s /opt/UTC root/etc/localtime; rm -f root/etc/hosts; echo new >file
+        gpurun -B file:/etc/new root cat /etc/localtime /etc/new";
+    let job = scratch.bash(script).prelude("mount --bind $W/zone /etc/localtime");
+    job.run().prints("host zone\nnew\n").stderr_is("");
+}
+
+#[test]
+fn a_target_is_found_in_what_the_bind_before_it_brought() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let script =
+        "mkdir -p outer/real one two; ln -s real outer/lib; echo 1 >one/f; echo 2 >two/f; mkdir outer/real/{a,b}
+        gpurun -B outer:/mnt,one:/mnt/lib/a,two:/mnt/lib/b $IMG/plain.sif cat /mnt/real/a/f /mnt/real/b/f";
+    scratch.bash(script).run().prints("1\n2\n");
+}
+
+#[test]
 fn no_home_leaves_a_writable_throwaway_that_shows_the_images_own() {
     require!(Fixtures);
     let scratch = Scratch::new();
