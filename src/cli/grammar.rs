@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, Args, Command, ValueHint, value_parser};
 
-use super::launch_flags::{self, Switches};
+use super::launch_flags::{self, Scope, Switches};
 use crate::commands::{build, cache, check, doctor, generate, inspect, instance, overlay, pull, registry, run_help};
 use crate::request::Persona;
 
@@ -33,17 +33,7 @@ pub const MISSING_VERBS: [(&str, &str); 15] = [
     ("verify", USE_APPTAINER),
 ];
 
-/// A verb's arguments are built only when it is the one typed, which keeps them off the launch path.
-macro_rules! launch_verb {
-    ($name:literal, $words:literal, $about:literal, $switches:expr) => {
-        Command::new($name).about($about).defer(match $switches {
-            Switches::Plain => |verb| launch_arguments(verb, $words, Switches::Plain),
-            Switches::WithValues => |verb| launch_arguments(verb, $words, Switches::WithValues),
-        })
-    };
-}
-
-pub fn root(persona: Persona, switches: Switches) -> Command {
+pub fn root(persona: Persona, switches: Switches, scope: Scope) -> Command {
     let config = Arg::new("config")
         .long("config")
         .value_name("FILE")
@@ -59,66 +49,73 @@ pub fn root(persona: Persona, switches: Switches) -> Command {
         .max_term_width(120)
         .subcommand_value_name("SUBCOMMAND")
         .subcommand_help_heading("Subcommands")
-        .subcommands(verbs(switches));
+        .subcommands(verbs(switches, scope));
     match persona {
         Persona::Singularity => root.args(verbosity(true)).arg(config.short('c')),
-        Persona::Gpurun => launch_flags::add(root.args(verbosity(true)).arg(config), switches)
+        Persona::Gpurun => launch_flags::add(root.args(verbosity(true)).arg(config), switches, scope)
             .override_usage("gpurun [OPTIONS] IMAGE [COMMAND...]\n       gpurun SUBCOMMAND ...")
             .arg(words("IMAGE [COMMAND]").help("The image, then the command; with none, the image's runscript")),
     }
 }
 
-fn verbs(switches: Switches) -> impl Iterator<Item = Command> {
-    let instance = Command::new("instance").about("Keep a container running in the background").subcommands([
-        launch_verb!("start", "IMAGE NAME [ARGUMENT]", "Start an instance with the image's start script", switches),
-        launch_verb!("run", "IMAGE NAME [ARGUMENT]", "Start an instance with the image's runscript", switches),
-        verb::<instance::List>("list", "List your instances on this node"),
-        verb::<instance::Stop>("stop", "Stop instances"),
-    ]);
-    let pid_file = Arg::new("pid-file").long("pid-file").value_name("FILE").value_parser(value_parser!(PathBuf));
-    let with_pid_file = |verb: Command| verb.arg(pid_file.clone().help("Write the instance's process id to this file"));
-    let missing = MISSING_VERBS.iter().map(|(name, _)| {
-        Command::new(name)
-            .hide(true)
-            .disable_help_flag(true)
-            .defer(|verb| verb.arg(words("WORD").allow_hyphen_values(true)))
+fn verbs(switches: Switches, scope: Scope) -> Vec<Command> {
+    let launch = |verb: Command, names| launch_arguments(verb, names, switches, scope);
+    let start = |name, about| {
+        let pid_file = Arg::new("pid-file").long("pid-file").value_name("FILE").value_parser(value_parser!(PathBuf));
+        let verb = Command::new(name).about(about).arg(pid_file.help("Write the instance's process id to this file"));
+        launch(verb, "IMAGE NAME [ARGUMENT]")
+    };
+    let instance = |verb: Command| {
+        verb.subcommand_required(true).subcommands([
+            start("start", "Start an instance with the image's start script"),
+            start("run", "Start an instance with the image's runscript"),
+            arguments::<instance::List>(Command::new("list").about("List your instances on this node")),
+            arguments::<instance::Stop>(Command::new("stop").about("Stop instances")),
+        ])
+    };
+    let table: [(&str, &str, &dyn Fn(Command) -> Command); 16] = [
+        ("exec", "Run a command in an image", &|verb| launch(verb, "IMAGE COMMAND")),
+        ("run", "Run an image's runscript", &|verb| launch(verb, "IMAGE [ARGUMENT]")),
+        ("shell", "Start a shell in an image", &|verb| launch(verb, "IMAGE [ARGUMENT]")),
+        ("test", "Run an image's test script", &|verb| launch(verb, "IMAGE [ARGUMENT]")),
+        ("check", "Say whether an image's CUDA code runs on a driver and GPU", &arguments::<check::Arguments>),
+        ("doctor", "Report what this node offers, and how to fix what it lacks", &arguments::<doctor::Arguments>),
+        ("pull", "Fetch an image into a SIF file", &arguments::<pull::Arguments>),
+        ("build", "Build a SIF file or a directory from an image or a definition file", &arguments::<build::Arguments>),
+        ("inspect", "Show an image's labels and scripts", &arguments::<inspect::Arguments>),
+        ("run-help", "Show an image's help text", &arguments::<run_help::Arguments>),
+        ("instance", "Keep a container running in the background", &instance),
+        ("overlay", "Create ext3 overlay images", &arguments::<overlay::Arguments>),
+        ("cache", "List or clean the cache", &arguments::<cache::Arguments>),
+        ("registry", "Log in to a registry, or out", &arguments::<registry::Arguments>),
+        ("version", "Print the version", &|verb| verb),
+        ("generate", "Write the man pages or completions", &|verb| arguments::<generate::Arguments>(verb).hide(true)),
+    ];
+    // clap adds `help` only beside other verbs.
+    let is_wanted = |name: &str| scope.has_verb(name) || scope.has_verb("help");
+    let present = table.into_iter().filter(|(name, ..)| is_wanted(name));
+    let missing = MISSING_VERBS.iter().filter(|(name, _)| is_wanted(name)).map(|(name, _)| {
+        Command::new(name).hide(true).disable_help_flag(true).arg(words("WORD").allow_hyphen_values(true))
     });
-    [
-        launch_verb!("exec", "IMAGE COMMAND", "Run a command in an image", switches),
-        launch_verb!("run", "IMAGE [ARGUMENT]", "Run an image's runscript", switches),
-        launch_verb!("shell", "IMAGE [ARGUMENT]", "Start a shell in an image", switches),
-        launch_verb!("test", "IMAGE [ARGUMENT]", "Run an image's test script", switches),
-        verb::<check::Arguments>("check", "Say whether an image's CUDA code runs on a driver and GPU"),
-        verb::<doctor::Arguments>("doctor", "Report what this node offers, and how to fix what it lacks"),
-        verb::<pull::Arguments>("pull", "Fetch an image into a SIF file"),
-        verb::<build::Arguments>("build", "Build a SIF file or a directory from an image or a definition file"),
-        verb::<inspect::Arguments>("inspect", "Show an image's labels and scripts"),
-        verb::<run_help::Arguments>("run-help", "Show an image's help text"),
-        instance.mut_subcommand("start", with_pid_file).mut_subcommand("run", with_pid_file).subcommand_required(true),
-        verb::<overlay::Arguments>("overlay", "Create ext3 overlay images"),
-        verb::<cache::Arguments>("cache", "List or clean the cache"),
-        verb::<registry::Arguments>("registry", "Log in to a registry, or out"),
-        Command::new("version").about("Print the version"),
-        verb::<generate::Arguments>("generate", "Write the man pages or completions").hide(true),
-    ]
-    .into_iter()
-    .chain(missing)
+    present.map(|(name, about, complete)| complete(Command::new(name).about(about))).chain(missing).collect()
 }
 
 /// The verb that a word which names no file may be a slip for.
 pub fn similar_verb(word: &OsStr) -> Option<String> {
     let word = word.to_str().filter(|word| !word.contains(['/', '.', ':']) && !Path::new(word).exists())?;
-    let mut names = verbs(Switches::Plain).filter(|verb| !verb.is_hide_set()).map(|verb| verb.get_name().to_owned());
+    let verbs = verbs(Switches::Plain, Scope::All);
+    let mut names = verbs.iter().filter(|verb| !verb.is_hide_set()).map(|verb| verb.get_name().to_owned());
     names.find(|name| strsim::damerau_levenshtein(name, word) == 1)
 }
 
-fn verb<Arguments: Args>(name: &'static str, about: &'static str) -> Command {
-    Command::new(name).about(about).defer(Arguments::augment_args)
+/// Deferred, or the type's documentation would replace the verb's summary in the list of verbs.
+fn arguments<Arguments: Args>(verb: Command) -> Command {
+    verb.defer(Arguments::augment_args)
 }
 
-fn launch_arguments(verb: Command, names: &'static str, switches: Switches) -> Command {
+fn launch_arguments(verb: Command, names: &'static str, switches: Switches, scope: Scope) -> Command {
     let verb = verb.args(verbosity(false).map(|flag| flag.hide(true)));
-    launch_flags::add(verb, switches).arg(words(names).required(true).help("Flags end at the image"))
+    launch_flags::add(verb, switches, scope).arg(words(names).required(true).help("Flags end at the image"))
 }
 
 fn words(names: &'static str) -> Arg {
@@ -151,8 +148,35 @@ mod tests {
     fn every_grammar_is_consistent() {
         for persona in [Persona::Gpurun, Persona::Singularity] {
             for switches in [Switches::Plain, Switches::WithValues] {
-                root(persona, switches).debug_assert();
+                root(persona, switches, Scope::All).debug_assert();
             }
         }
+    }
+
+    /// The verbs and the typed arguments at each level, with their values.
+    fn reading(scope: Scope, words: &[OsString]) -> Option<String> {
+        let matches = launch_flags::parse(|switches| root(Persona::Gpurun, switches, scope), words).ok()?;
+        let levels: Vec<_> = std::iter::successors(Some(&matches), |level| Some(level.subcommand()?.1)).collect();
+        let verbs: Vec<_> = levels.iter().map(|level| level.subcommand_name()).collect();
+        let rest: Vec<_> = levels.last()?.try_get_raw(WORDS).ok().flatten().into_iter().flatten().collect();
+        Some(format!("{verbs:?} {:?} {rest:?}", launch_flags::given(&levels)))
+    }
+
+    #[test]
+    fn the_grammar_of_what_is_typed_reads_a_line_as_the_whole_does() {
+        let long = crate::request::flags::all().map(|flag| format!("--{}", flag.name));
+        let short = crate::request::flags::all().filter_map(|flag| Some(format!("-e{}", flag.short?)));
+        let others =
+            ["--pwd=/", "--cleanenv=false", "help", "version", "push", "instance start", "--"].map(String::from);
+        let mut accepted = 0;
+        for word in long.chain(short).chain(others) {
+            for line in [format!("gpurun {word} a b exec -x"), format!("gpurun -q shell {word} a b")] {
+                let words: Vec<OsString> = line.split(' ').map(OsString::from).collect();
+                let whole = reading(Scope::All, &words);
+                assert_eq!(reading(Scope::Typed(&words), &words), whole, "{line}");
+                accepted += usize::from(whole.is_some());
+            }
+        }
+        assert!(accepted > 100, "{accepted}");
     }
 }

@@ -19,6 +19,37 @@ pub enum Switches {
     WithValues,
 }
 
+/// Which verbs and flags a grammar has. Building them all takes a tenth of a launch.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    All,
+    /// Those that these words may name. It accepts what the whole does, but its help and its errors are no good.
+    Typed(&'a [OsString]),
+}
+
+impl Scope<'_> {
+    pub fn has_verb(self, name: &str) -> bool {
+        self.has_word(|word| word == name.as_bytes())
+    }
+
+    fn has_flag(self, flag: &Flag) -> bool {
+        self.has_word(|word| match word {
+            [b'-', b'-', long @ ..] => {
+                [flag.name].into_iter().chain(alias(flag)).any(|name| long.starts_with(name.as_bytes()))
+            }
+            [b'-', letters @ ..] => flag.short.is_some_and(|short| letters.contains(&(short as u8))),
+            _ => false,
+        })
+    }
+
+    fn has_word(self, is_wanted: impl Fn(&[u8]) -> bool) -> bool {
+        match self {
+            Scope::All => true,
+            Scope::Typed(words) => words.iter().any(|word| is_wanted(word.as_encoded_bytes())),
+        }
+    }
+}
+
 pub fn parse(grammar: impl Fn(Switches) -> Command, arguments: &[OsString]) -> Result<ArgMatches, clap::Error> {
     grammar(Switches::Plain).try_get_matches_from(arguments).or_else(|error| match error.kind() {
         ErrorKind::TooManyValues => grammar(Switches::WithValues).try_get_matches_from(arguments),
@@ -26,22 +57,23 @@ pub fn parse(grammar: impl Fn(Switches) -> Command, arguments: &[OsString]) -> R
     })
 }
 
-pub fn add(mut command: Command, switches: Switches) -> Command {
+pub fn add(mut command: Command, switches: Switches, scope: Scope) -> Command {
     let is_shell = command.get_name() == "shell";
     for (heading, section) in flags::SECTIONS {
         let heading = Some(*heading).filter(|&heading| heading != "Options");
-        let offered = section.iter().filter(|flag| is_shell || flag.name != "shell");
+        let offered = section.iter().filter(|flag| (is_shell || flag.name != "shell") && scope.has_flag(flag));
         command = command.args(offered.map(|flag| argument(flag, switches).help_heading(heading)));
     }
     let about = command.get_about().cloned().unwrap_or_default();
     FetchRequest::augment_args(command).about(about)
 }
 
+fn alias(flag: &Flag) -> Option<&'static str> {
+    (flag.name == "cwd").then_some("pwd")
+}
+
 fn argument(flag: &Flag, switches: Switches) -> Arg {
-    let mut argument = Arg::new(flag.name).long(flag.name).short(flag.short);
-    if flag.name == "cwd" {
-        argument = argument.alias("pwd");
-    }
+    let mut argument = Arg::new(flag.name).long(flag.name).short(flag.short).aliases(alias(flag));
     argument = match flag.support {
         Support::Works(help) => argument.help(help),
         _ => argument.hide(true),

@@ -20,7 +20,7 @@ use crate::request::launch::Request;
 use crate::request::options::Options;
 use crate::request::settings::Settings;
 use crate::request::{Action, Persona, program_name, variables};
-use launch_flags::Switches;
+use launch_flags::{Scope, Switches};
 
 /// The release of Apptainer whose behaviour gpurun has under its names. Workflow engines parse it.
 const APPTAINER_VERSION: &str = "1.4.5";
@@ -29,7 +29,7 @@ const CHECK_NOT_MADE: u8 = 2;
 
 /// The whole grammar, for help, man pages and completions.
 pub fn definition() -> clap::Command {
-    grammar::root(Persona::Gpurun, Switches::Plain)
+    grammar::root(Persona::Gpurun, Switches::Plain, Scope::All)
 }
 
 /// Runs this process's command line and returns the exit status.
@@ -54,7 +54,8 @@ pub fn run() -> u8 {
 }
 
 fn parse(persona: Persona, arguments: &[OsString]) -> Result<ArgMatches> {
-    launch_flags::parse(|switches| grammar::root(persona, switches), arguments).map_err(|error| {
+    let parse = |scope| launch_flags::parse(|switches| grammar::root(persona, switches, scope), arguments);
+    parse(Scope::Typed(arguments)).or_else(|_| parse(Scope::All)).map_err(|error| {
         let text = error.render().to_string();
         match error.kind() {
             ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => message::output(text.trim_end().to_owned() + "\n")
