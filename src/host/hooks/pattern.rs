@@ -7,6 +7,8 @@ use serde::Deserialize;
 
 use crate::host::allocation::Variables;
 
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Pattern(Vec<Piece>);
@@ -43,12 +45,10 @@ impl Pattern {
 
     /// The absolute host paths that exist and match. A variable's value is never a glob.
     pub fn matches(&self, variables: &Variables) -> Vec<PathBuf> {
-        let is_glob = self.0.iter().any(|piece| matches!(piece, Piece::Text(text) if text.contains(['*', '?', '['])));
+        let is_glob = self.0.iter().any(|piece| matches!(piece, Piece::Text(text) if text.contains(WILDCARDS)));
         let found: Vec<PathBuf> = if is_glob {
             let pattern = self.fill(variables, |value| Some(glob::Pattern::escape(value.to_str()?).into()));
-            let paths =
-                pattern.and_then(|pattern| glob::glob(pattern.to_str().filter(|text| text.starts_with('/'))?).ok());
-            paths.into_iter().flatten().flatten().collect()
+            pattern.and_then(|pattern| glob(pattern.to_str().filter(|text| text.starts_with('/'))?)).unwrap_or_default()
         } else {
             self.expand(variables).into_iter().map(PathBuf::from).collect()
         };
@@ -64,6 +64,21 @@ impl Pattern {
         };
         self.0.iter().map(fill_piece).collect()
     }
+}
+
+/// Every launch tests the conditions of all hooks. Most have wildcards in the last name only, and need just one listing
+/// where the crate would examine each folder on the way and each link in the last.
+fn glob(pattern: &str) -> Option<Vec<PathBuf>> {
+    let (folder, name) = pattern.split_at(pattern.rfind('/')? + 1);
+    if folder.contains(WILDCARDS) || name.contains("**") {
+        return Some(glob::glob(pattern).ok()?.flatten().collect());
+    }
+    let (wanted, entries) = (glob::Pattern::new(name).ok()?, std::fs::read_dir(folder).ok()?);
+    let matching =
+        entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(|name| wanted.matches(name)));
+    let mut paths: Vec<PathBuf> = matching.map(|entry| entry.path()).collect();
+    paths.sort();
+    Some(paths)
 }
 
 #[cfg(test)]
@@ -83,6 +98,19 @@ mod tests {
             assert_eq!(pattern(source).expand(&variables), expected.map(OsString::from), "{source}");
         }
         assert!(Pattern::try_from("${A".to_owned()).is_err());
+    }
+
+    #[test]
+    fn one_listing_finds_what_the_crate_does() {
+        let top = tempfile::tempdir().unwrap();
+        for folder in ["cxi1", "cxi0/a", "cxi_other", ".hidden"] {
+            std::fs::create_dir_all(top.path().join(folder)).unwrap();
+        }
+        for (name, count) in [("*", 4), ("cxi[0-9]*", 2), ("cxi?", 2), ("cxi0/*", 1), ("absent/*", 0), ("*/a", 1)] {
+            let pattern = format!("{}/{name}", top.path().display());
+            let expected: Vec<PathBuf> = glob::glob(&pattern).unwrap().flatten().collect();
+            assert_eq!((expected.len(), glob(&pattern).unwrap_or_default()), (count, expected), "{name}");
+        }
     }
 
     #[test]
