@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, umask};
 
 use crate::request::{FetchRequest, variables};
+use crate::sys::detach::detach;
 use crate::sys::{process, root};
 use crate::{image, message, store};
 
@@ -32,7 +33,7 @@ impl Workspace {
             Workspace { path: folder.with_context(hint)?.keep(), is_kept: is_kept_on_failure, _lifeline: None };
         if !is_kept_on_failure {
             let ((mut reader, writer), path) = (std::io::pipe()?, &workspace.path);
-            process::detach(&[reader.as_raw_fd()], move || {
+            detach(&[reader.as_raw_fd()], move || {
                 let _ = reader.read(&mut [0]);
                 image::remove_tree(path).is_err().into()
             })?;

@@ -17,8 +17,9 @@ use anyhow::Result;
 use crate::request::{Action, EnvironmentRequest};
 use crate::shell::Bytes;
 use overrides::Override;
-pub use program::Program;
+pub use program::{Command, Program};
 use scripts::Ending;
+pub use scripts::FOLDER as SCRIPT_FOLDER;
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const LIBRARIES: &[u8] = b"/.singularity.d/libs";
@@ -117,18 +118,18 @@ impl Recipe {
         lines.iter().map(crate::message::printable).collect()
     }
 
-    /// Runs inside the finished container, in its start directory: sources the image's scripts and finds the program.
+    /// Runs inside the finished container, in its start directory: sources the image's scripts and chooses the command.
     /// An `exit` in a script, an unknown app or an action with nothing to run is a `message::Exit`.
-    pub fn evaluate(self) -> Result<Program> {
+    pub fn evaluate(self) -> Result<Command> {
         action::require_app(self.request.app.as_deref())?;
         let Ending { mut variables, replacement } = scripts::run(&self)?;
         self.apply_host_variables(&mut variables);
         set_prompt(&mut variables);
-        let command = match replacement {
-            Some(command) => command,
+        let arguments = match replacement {
+            Some(arguments) => arguments,
             None => action::command(&self.action, self.request.app.as_deref(), &mut variables)?,
         };
-        Program::find(command, variables)
+        Ok(Command { arguments, variables })
     }
 
     fn pinned(&self) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {

@@ -11,6 +11,12 @@ use nix::errno::Errno;
 use super::{DEFAULT_PATH, Variables};
 use crate::shell::{self, Bytes, NotRunnable, find_program};
 
+/// A command whose program is still to be found.
+pub struct Command {
+    pub(super) arguments: Vec<Bytes>,
+    pub(super) variables: Variables,
+}
+
 /// What to pass to `execve`.
 pub struct Program {
     path: Bytes,
@@ -18,14 +24,21 @@ pub struct Program {
     pub variables: Vec<(OsString, OsString)>,
 }
 
-impl Program {
-    pub(super) fn find(arguments: Vec<Bytes>, variables: Variables) -> Result<Program> {
+impl Command {
+    pub fn find(self) -> Result<Program> {
+        let Command { arguments, variables } = self;
         let search_path = variables.get(&b"PATH"[..]).map_or(DEFAULT_PATH.as_bytes(), |path| path);
         let name = arguments.first().map_or(&[][..], |name| name);
         let path = find_program(name, search_path).map_err(|cause| explain_lookup(name, search_path, cause))?;
         let variables =
             variables.into_iter().map(|(name, value)| (OsString::from_vec(name), OsString::from_vec(value)));
         Ok(Program { path, arguments, variables: variables.collect() })
+    }
+}
+
+impl Program {
+    pub fn path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.path))
     }
 
     /// Replaces this process, and returns only the reason why it could not.

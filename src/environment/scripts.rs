@@ -9,7 +9,7 @@ use super::{DEFAULT_PATH, LIBRARIES, Recipe, TIME_LIMIT, Variables, action, appe
 use crate::message::{self, Exit};
 use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
 
-const FOLDER: &str = "/.singularity.d/env";
+pub const FOLDER: &str = "/.singularity.d/env";
 /// Overrides come straight after this script, and `PATH` is adjusted in the next. Later ones beat both.
 const BASE: &str = "99-base.sh";
 const RUNTIME_VARIABLES: &str = "99-runtimevars.sh";

@@ -206,6 +206,13 @@ impl<'a> Elf<'a> {
         })
     }
 
+    /// The dynamic loader that starts the program. A static one has none.
+    pub fn interpreter(&self) -> io::Result<Option<OsString>> {
+        let segments = by_class!(self.read_segments())?;
+        let segment = segments.iter().find(|segment| segment.kind == elf::PT_INTERP);
+        segment.map(|segment| self.contents.read_string(segment.offset)).transpose()
+    }
+
     /// The symbol versions that the file needs from other libraries, such as `GLIBC_2.34`.
     pub fn needed_versions(&self) -> io::Result<Vec<String>> {
         let dynamic = by_class!(self.read_dynamic())?;
@@ -332,6 +339,7 @@ mod tests {
         let elf = Elf::open(Contents::of_file(&file).unwrap()).unwrap().unwrap();
         assert!(elf.is_64_bit);
         assert!(elf.linking().unwrap().needed.contains(&"libc.so.6".into()));
+        assert!(elf.interpreter().unwrap().unwrap().to_str().unwrap().contains("/ld"));
         assert!(elf.needed_versions().unwrap().iter().any(|version| version.starts_with("GLIBC_2.")));
         let sections = elf.sections().unwrap();
         let is_data = |name: &str| sections.iter().find(|section| section.name == name).unwrap().is_data;
@@ -359,6 +367,7 @@ mod tests {
                 bytes[position.rem_euclid(length) as usize] = byte;
             }
             if let Ok(Some(elf)) = Elf::open(Contents::of_bytes(&bytes)) {
+                prop_assert!(elf.interpreter().unwrap_or_default().unwrap_or_default().len() <= STRING_LIMIT);
                 prop_assert!(elf.linking().unwrap_or_default().needed.len() <= NEEDED_LIMIT);
                 prop_assert!(elf.needed_versions().unwrap_or_default().len() <= NEEDED_LIMIT);
                 prop_assert!(elf.sections().unwrap_or_default().len() <= bytes.len() / 40);

@@ -25,6 +25,7 @@ use self::merged::Merged;
 pub use self::paths::{Child, Resolved, children, find, read_file, resolve};
 pub use self::volume::{Storage, Volume};
 use crate::format::sif::{kind, role};
+use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::Tree;
 
 /// Docker's own limit is 127, and overlayfs stacks 500.
@@ -39,6 +40,8 @@ pub struct Image {
     pub overlays: Vec<Volume>,
     /// What a job sees: the root with the overlays applied.
     pub tree: Arc<dyn Tree>,
+    /// The reader that `tree` has for the root, if that is a SquashFS.
+    pub squashfs: Option<Arc<Squashfs>>,
     /// The file's other objects, if it is a SIF.
     pub file: Option<SifFile>,
     /// The whole OCI configuration of an OCI-SIF, whose tree has no `/.singularity.d` to apply it.
@@ -71,9 +74,11 @@ impl Image {
     }
 
     fn of_volumes(root: Volume, overlays: &[Volume]) -> Result<Image> {
-        let (path, tree) = (root.path.clone(), root.tree()?);
+        let (path, squashfs) = (root.path.clone(), root.squashfs()?);
+        let tree = squashfs.clone().map_or_else(|| root.tree(), |squashfs| Ok(squashfs as _))?;
+        let (file, oci_config, declared_architecture) = (None, None, None);
         let mut image =
-            Image { path, root, overlays: Vec::new(), tree, file: None, oci_config: None, declared_architecture: None };
+            Image { path, root, overlays: Vec::new(), tree, squashfs, file, oci_config, declared_architecture };
         image.stack(overlays)?;
         Ok(image)
     }

@@ -12,6 +12,7 @@ mod staging;
 mod supervisor;
 mod targets;
 mod volumes;
+mod warmup;
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -26,6 +27,7 @@ use self::volumes::Volumes;
 use crate::message;
 use crate::plan::{Plan, StartDirectory};
 use crate::request::settings::Settings;
+use crate::serve::Cpu;
 
 /// Returns only if the launch fails. With `background`, the container is an instance.
 pub fn run(plan: Plan, settings: &Settings, background: Option<Background>) -> anyhow::Error {
@@ -42,7 +44,7 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
         Some(_) => Meeting::alone(&plan.isolation, None)?,
         None => ranks::meet(&plan.isolation, volumes.key())?,
     };
-    volumes.mount(role, settings)?;
+    let servers_cpu = volumes.mount(role, settings)?;
     namespace::isolate(&plan.isolation)?;
     volumes.assemble_root(&plan)?;
 
@@ -60,11 +62,16 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     if let Some(rank) = cut_off.filter(|_| plan.isolation.pid) {
         ranks::spread_pids(rank);
     }
+    let stay = servers_cpu.and_then(Cpu::stay);
     mounts::apply(&plan, &volumes)?;
     drop(volumes);
     staging::enter_container()?;
     namespace::drop_privileges(plan.isolation.is_fakeroot)?;
     enter_start_directory(&plan.start)?;
+    if stay.is_some() {
+        warmup::scripts();
+    }
+    drop(stay);
     if !plan.isolation.resets_umask {
         umask(callers_umask);
     }
@@ -72,7 +79,13 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
         init.fork_command()?;
     }
 
-    let mut program = plan.recipe.evaluate()?;
+    let command = plan.recipe.evaluate()?;
+    let stay = servers_cpu.and_then(Cpu::stay);
+    let mut program = command.find()?;
+    if stay.is_some() {
+        warmup::program(&program);
+    }
+    drop(stay);
     for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| cut_off.is_some()) {
         if !program.variables.iter().any(|(set, _)| set == name) {
             program.variables.push((name.into(), value.into()));

@@ -74,7 +74,7 @@ pub fn drop_privileges(is_fakeroot: bool) -> Result<()> {
         return Ok(());
     }
     // This takes CAP_SETPCAP. Without it, no_new_privs still stops uid 0 from regaining anything at exec.
-    let _ = caps::clear(None, CapSet::Bounding);
+    sys::process::clear_bounding_set();
     for set in [CapSet::Inheritable, CapSet::Permitted] {
         caps::clear(None, set).context("cannot drop capabilities")?;
     }

@@ -15,7 +15,7 @@ use crate::plan::Plan;
 use crate::plan::layers::Writes;
 use crate::plan::mount::Access;
 use crate::request::settings::Settings;
-use crate::serve::{self, Export, Server};
+use crate::serve::{self, Cpu, Export, Reader, Server};
 
 /// Where a file system is in the staging area.
 struct Place {
@@ -40,6 +40,7 @@ impl Volumes {
         let mut placer = Placer {
             settings,
             uses_fuse: !plan.is_extracted && serve::is_available(),
+            planned: plan.reader.clone(),
             exports: Vec::new(),
             written: 0,
             writers: Writers::default(),
@@ -68,25 +69,27 @@ impl Volumes {
     pub fn key(&self) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
         for export in &self.exports {
-            (export.volume.identity(), export.is_layer).hash(&mut hasher);
+            (export.reader.volume.identity(), export.is_layer).hash(&mut hasher);
         }
         (!self.exports.is_empty()).then(|| hasher.finish())
     }
 
-    /// Ends in a staging area of this launch's own, with every served file system in it.
-    pub fn mount(&mut self, role: Role, settings: &Settings) -> Result<()> {
+    /// Ends in a staging area of this launch's own, with every served file system in it. If that takes a new server,
+    /// it returns the CPU on which the server waits.
+    pub fn mount(&mut self, role: Role, settings: &Settings) -> Result<Option<Cpu>> {
         let exports = std::mem::take(&mut self.exports);
         let (companion, announcer) = match role {
-            Role::Follower => return own_staging(true),
+            Role::Follower => return own_staging(true).map(|()| None),
             Role::Leader(leader) => {
                 leader.into_parts().map(|(companion, announcer)| (Some(companion), Some(announcer)))?
             }
             Role::Alone => (None, None),
         };
         let count = exports.len();
-        let mut server = None;
+        let cpu = Cpu::current().filter(|_| count > 0);
+        let (stay, mut server) = (cpu.and_then(Cpu::stay), None);
         if count > 0 || companion.is_some() {
-            let started = Server::start(exports, settings, companion);
+            let started = Server::start(exports, settings, companion, stay.as_ref());
             server =
                 Some(started.map_err(|error| {
                     anyhow!("{error:#}\nhint: it needs a process and a few threads; see `ulimit -u`")
@@ -106,7 +109,7 @@ impl Volumes {
         if let Some(announcer) = announcer {
             announcer.announce();
         }
-        own_staging(is_shared)
+        own_staging(is_shared).map(|()| cpu)
     }
 
     pub fn assemble_root(&mut self, plan: &Plan) -> Result<()> {
@@ -141,6 +144,8 @@ impl Volumes {
 struct Placer<'a> {
     settings: &'a Settings,
     uses_fuse: bool,
+    /// The root's reader, until the root is placed.
+    planned: Option<Reader>,
     exports: Vec<Export>,
     written: usize,
     writers: Writers,
@@ -165,7 +170,8 @@ impl Placer<'_> {
                     overlay::lock_for_reading(volume)?;
                 }
                 if self.uses_fuse {
-                    self.exports.push(Export { volume: volume.clone(), stubs: Vec::new(), is_layer });
+                    let reader = self.planned.take().map_or_else(|| Reader::open(volume, &self.settings.speed), Ok)?;
+                    self.exports.push(Export { reader, stubs: Vec::new(), is_layer });
                     served(self.exports.len() - 1)
                 } else {
                     staged(&volume.extracted(&self.settings.speed.node_cache())?)?

@@ -24,7 +24,7 @@ use nix::sys::stat::stat;
 use nix::unistd::{Pid, chdir, chroot};
 
 use super::{HOST, NONE, find_program, mount_memory, scratch_space, statx};
-use crate::sys::process::detach;
+use crate::sys::detach::detach;
 
 /// In the program's namespace, a tmpfs covers the first of these that the host has. The program needs none of them.
 const FOOTHOLDS: [&str; 3] = ["/sys", "/dev/shm", "/tmp"];

@@ -27,10 +27,12 @@ use crate::message;
 use crate::request::Action;
 use crate::request::launch::{Isolation, Request};
 use crate::request::settings::Settings;
-use crate::serve::Stub;
+use crate::serve::{Reader, Stub};
 
 pub struct Plan {
     pub layers: Layers,
+    /// The reader that planning used for the root, if the server can go on with it.
+    pub reader: Option<Reader>,
     /// The images that binds take directories from.
     pub data: Vec<(Volume, Access)>,
     /// In order.
@@ -50,6 +52,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(request: Request, mut image: Image, instance: Option<String>, settings: &Settings) -> Result<Plan> {
+        let reader = Reader::of_root(&image, &settings.speed);
         image.require_native_architecture()?;
         let layers = Layers::new(&request.layers, &mut image)?;
         warn_unless_root_file_system(&image);
@@ -79,6 +82,7 @@ impl Plan {
             stubs: stubs::missing(&*image.tree, &mounts),
             recipe: Recipe::collect(&request.environment, &request.action, container.clone())?,
             layers,
+            reader,
             data,
             mounts,
             start,

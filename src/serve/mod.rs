@@ -2,11 +2,13 @@
 
 mod answers;
 mod complaint;
+mod cpu;
 mod lifetime;
 mod pool;
 mod prefetch;
 mod process;
 mod protocol;
+mod reader;
 mod resources;
 mod session;
 mod shelf;
@@ -25,11 +27,12 @@ use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 use nix::unistd::{Pid, getegid, geteuid};
 
-use self::process::Opened;
+pub use self::cpu::{Cpu, Stay};
+use self::process::Assignment;
+pub use self::reader::Reader;
 pub use self::stubs::Stub;
-use crate::image::Volume;
 use crate::request::settings::Settings;
-use crate::sys::process::{Detaching, begin_detaching};
+use crate::sys::detach::detach;
 
 const DEVICE: &str = "/dev/fuse";
 /// The launcher sends the index of each export that it has mounted, then this word, then each mount's device number.
@@ -37,7 +40,7 @@ const RELEASED: u64 = u64::MAX;
 
 /// One file system to serve.
 pub struct Export {
-    pub volume: Volume,
+    pub reader: Reader,
     /// Mount points that the volume lacks. Each path is absolute and free of links; missing parents are implied.
     pub stubs: Vec<Stub>,
     /// Overlayfs will stack it, and needs its whiteouts and extended attributes.
@@ -69,7 +72,6 @@ pub struct Server {
     device_numbers: Vec<u64>,
     news: PipeWriter,
     options: String,
-    detaching: Option<Detaching>,
 }
 
 /// Whether `/dev/fuse` can be opened.
@@ -93,29 +95,35 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Server {
     /// Opens `/dev/fuse` and detaches the server. Call it in the container's user namespace and the host's mount
-    /// namespace. `exports` may be empty.
-    pub fn start(exports: Vec<Export>, settings: &Settings, companion: Option<Companion>) -> Result<Server> {
+    /// namespace. `exports` may be empty. With `stay`, the server keeps to that CPU until the launch is over.
+    pub fn start(
+        exports: Vec<Export>,
+        settings: &Settings,
+        companion: Option<Companion>,
+        stay: Option<&Stay>,
+    ) -> Result<Server> {
         let (listener, news) = io::pipe().context("cannot start the image server")?;
         let mut keep = vec![listener.as_raw_fd()];
         keep.extend(companion.iter().flat_map(|companion| &companion.descriptors));
-        let size = |export: &Export| export.volume.region().map_or(0, |region| region.length) as f64;
+        let size = |export: &Export| export.reader.size() as f64;
         let (count, total) = (exports.len() as f64, exports.iter().map(size).sum::<f64>().max(1.0));
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for export in exports {
             let device = open_device().with_context(|| format!("cannot open {DEVICE}"))?;
             keep.push(device.as_raw_fd());
-            keep.extend(export.volume.region().map(|region| region.file.as_raw_fd()));
-            ours.push((export.volume.path.clone(), Some(device.try_clone()?)));
+            keep.extend(export.reader.descriptors());
+            ours.push((export.reader.volume.path.clone(), Some(device.try_clone()?)));
             // Half of the memory is shared out equally, and half by size.
             let memory = (resources::cache_memory() as f64 * (1.0 / count + size(&export) / total) / 2.0) as usize;
-            theirs.push((Opened::new(export, memory, &settings.speed)?, device));
+            theirs.push(Assignment { export, device, memory, prefetches: settings.speed.prefetches() });
         }
-        let detaching = begin_detaching(&keep, move || process::run(theirs, listener, companion))
+        let cpus = stay.map(|stay| stay.allowed);
+        detach(&keep, move || process::run(theirs, listener, companion, cpus))
             .context("cannot start the image server")?;
         // Root's job may change its user. For anyone else the option would shut out their own tools on the host.
         let others = if geteuid().is_root() && has_many_users() { ",allow_other" } else { "" };
         let options = format!("rootmode=40000,user_id={},group_id={}{others}", geteuid(), getegid());
-        Ok(Server { device_numbers: vec![0; ours.len()], exports: ours, news, options, detaching: Some(detaching) })
+        Ok(Server { device_numbers: vec![0; ours.len()], exports: ours, news, options })
     }
 
     /// Mounts export `index` on the directory `at`. The mount answers requests when this returns.
@@ -130,9 +138,7 @@ impl Server {
             .with_context(failed)?;
         // Whoever waits on a mount while holding its device waits for ever if the server has died.
         drop(device);
-        let told = self.news.write_all(&(index as u64).to_ne_bytes());
-        self.detaching.take().map_or(Ok(()), Detaching::finish).context("cannot start the image server")?;
-        told.with_context(failed)?;
+        self.news.write_all(&(index as u64).to_ne_bytes()).with_context(failed)?;
         // The root has no permission bits until it is first examined, and overlayfs would copy that.
         self.device_numbers[index] = at.metadata().with_context(failed)?.dev();
         Ok(())
@@ -140,7 +146,6 @@ impl Server {
 
     /// Tells the server that every export is mounted.
     pub fn release(mut self) -> Result<()> {
-        self.detaching.take().map_or(Ok(()), Detaching::finish).context("cannot start the image server")?;
         let words = [RELEASED].into_iter().chain(self.device_numbers);
         self.news.write_all(&words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>()).context("the image server has ended")
     }

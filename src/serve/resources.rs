@@ -1,10 +1,13 @@
 //! What the job allows the server: CPUs, by affinity and by the control group's quota, and memory.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
+
+use super::lock;
 
 /// For the caches of all exports together. The rest of the server's 128 MiB is for buffers and for prefetching.
 const CACHE_MEMORY: u64 = 40 << 20;
@@ -13,9 +16,22 @@ const STACK_SIZE: usize = 256 << 10;
 
 /// Zero until it is known.
 static CPUS: AtomicUsize = AtomicUsize::new(0);
+/// The job's CPUs, while the server still keeps to the one that it shares with the launcher.
+static WITHHELD: Mutex<Option<CpuSet>> = Mutex::new(None);
+
+pub fn withhold(cpus: Option<CpuSet>) {
+    *lock(&WITHHELD) = cpus;
+}
+
+/// Lets every thread of the server use all of the job's CPUs.
+pub fn spread() {
+    let mut withheld = lock(&WITHHELD);
+    withheld.take().inspect(run_on);
+}
 
 pub fn cpus() -> usize {
     if CPUS.load(Relaxed) == 0 {
+        spread();
         // The standard library reads both the affinity and the quota, of either version of control groups.
         CPUS.store(std::thread::available_parallelism().map_or(1, usize::from), Relaxed);
     }
@@ -24,19 +40,23 @@ pub fn cpus() -> usize {
 
 /// Lets every thread of the server use the CPUs of `rank` too. It starts with the first rank's, often a single core.
 pub fn add_cpus_of(rank: Pid) {
+    spread();
     let (Ok(mut ours), Ok(theirs)) = (sched_getaffinity(Pid::this()), sched_getaffinity(rank)) else { return };
     let before = ours;
     for cpu in (0..CpuSet::count()).filter(|&cpu| theirs.is_set(cpu) == Ok(true)) {
         let _ = ours.set(cpu);
     }
-    if ours == before {
-        return;
+    if ours != before {
+        run_on(&ours);
+        CPUS.store(0, Relaxed);
     }
+}
+
+fn run_on(cpus: &CpuSet) {
     let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
     for thread in threads.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-        let _ = sched_setaffinity(Pid::from_raw(thread), &ours);
+        let _ = sched_setaffinity(Pid::from_raw(thread), cpus);
     }
-    CPUS.store(0, Relaxed);
 }
 
 pub fn cache_memory() -> usize {

@@ -21,7 +21,7 @@ use super::spin::Spin;
 use super::{complaint, resources};
 
 const MOST_WORKERS: usize = 12;
-/// A launch takes about this many requests. They come one at a time, so a second worker would only be in the way.
+/// A launch takes about this many requests. It shares a CPU with one worker, which must not spin or call another.
 const LAUNCH_REQUESTS: usize = 128;
 
 /// What makes an export faster, where the settings allow it.
@@ -78,8 +78,8 @@ impl Session {
         let (mut spin, mut was_slow) = (Spin::default(), false);
         loop {
             let is_launching = self.requests.fetch_add(1, Relaxed) < LAUNCH_REQUESTS;
-            if (is_launching || !was_slow) && others_working + 1 < resources::cpus() {
-                spin.wait(is_launching, || self.has_request());
+            if !is_launching && !was_slow && others_working + 1 < resources::cpus() {
+                spin.wait(|| self.has_request());
             }
             let length = match (&self.device).read(&mut buffer) {
                 Ok(length) => length,
@@ -110,10 +110,14 @@ impl Session {
 
     /// The size of pool to call another listener from, if one would have a CPU to run on or requests are waiting.
     fn relief(&self, is_launching: bool) -> Option<usize> {
+        let is_storage_slow = self.is_on_slow_storage();
+        if is_launching && !is_storage_slow {
+            return None;
+        }
         match resources::cpus() {
-            _ if self.is_on_slow_storage() => Some(MOST_WORKERS),
+            _ if is_storage_slow => Some(MOST_WORKERS),
             1 => None,
-            cpus if (cpus == 2 || is_launching) && !self.has_request() => None,
+            2 if !self.has_request() => None,
             cpus => Some(cpus.min(MOST_WORKERS)),
         }
     }

@@ -4,9 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-const USUAL: Duration = Duration::from_micros(60);
-/// A launcher makes a mount or a page fault between two requests, and nothing else wants the CPUs yet.
-const WHILE_LAUNCHING: Duration = Duration::from_micros(300);
+const WAIT: Duration = Duration::from_micros(60);
 const LONGEST_PAUSE: u32 = 64;
 
 #[derive(Default)]
@@ -17,12 +15,12 @@ pub struct Spin {
 }
 
 impl Spin {
-    pub fn wait(&mut self, is_launching: bool, mut has_request: impl FnMut() -> bool) {
+    pub fn wait(&mut self, mut has_request: impl FnMut() -> bool) {
         if self.pause > 0 {
             self.pause -= 1;
             return;
         }
-        let deadline = Instant::now() + if is_launching { WHILE_LAUNCHING } else { USUAL };
+        let deadline = Instant::now() + WAIT;
         while !has_request() {
             if Instant::now() > deadline {
                 *self = Spin { pause: self.next_pause, next_pause: (2 * self.next_pause).clamp(1, LONGEST_PAUSE) };
@@ -43,7 +41,7 @@ mod tests {
         let mut count_waits = |requests: usize, succeeds: bool| {
             let mut has_waited = vec![false; requests];
             for flag in &mut has_waited {
-                spin.wait(false, || {
+                spin.wait(|| {
                     *flag = true;
                     succeeds
                 });

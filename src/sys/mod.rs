@@ -1,5 +1,6 @@
 //! Every `unsafe` block of gpurun, each behind a safe function.
 
+pub mod detach;
 pub mod driver;
 pub mod memory;
 pub mod mount;

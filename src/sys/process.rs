@@ -12,9 +12,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, signal};
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::stat::Mode;
-use nix::unistd::{ForkResult, Pid, chdir, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout};
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 static SIGCHLD_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
@@ -109,39 +109,6 @@ pub fn end_like(status: ExitStatus) -> ! {
     exit_now(status.code().unwrap_or(0) as u8)
 }
 
-/// Runs `work` in a process that the job cannot disturb and that does not hold the job up: it is nobody's child, has
-/// its own session, blocks every signal, has `/dev/null` on 0 to 2, sits in `/`, and keeps only the descriptors in
-/// `keep`. `work` must not use or drop any other descriptor that it captured. The caller's copy of `work` is dropped.
-pub fn detach(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<()> {
-    begin_detaching(keep, work)?.finish()
-}
-
-/// The child that forks a detached process and exits.
-#[must_use]
-pub struct Detaching(Pid);
-
-impl Detaching {
-    pub fn finish(self) -> io::Result<()> {
-        match wait(self.0)? {
-            0 => Ok(()),
-            errno => Err(io::Error::from_raw_os_error(errno.into())),
-        }
-    }
-}
-
-/// The first half of [`detach`], for a caller that has other work while the second fork is made.
-pub fn begin_detaching(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<Detaching> {
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let middle = spawn(|| {
-        let _ = setsid();
-        let _ = chdir("/");
-        release_descriptors(keep);
-        spawn(work).map_or_else(|error| error.raw_os_error().unwrap_or(libc::EAGAIN) as u8, |_| 0)
-    });
-    mask.thread_set_mask()?;
-    middle.map(Detaching)
-}
-
 /// Puts `/dev/null` on 0 to 2 and closes everything else but `keep`. The owners of the closed descriptors must never
 /// be used or dropped afterwards, so this is for a forked child that ends in [`exit_now`] or an exec.
 pub fn release_descriptors(keep: &[RawFd]) {
@@ -175,6 +142,13 @@ fn close_range(first: u32, last: u32) {
         // SAFETY: as above.
         unsafe { libc::close(fd as RawFd) };
     }
+}
+
+/// Goes by number, so it also drops capabilities that are newer than this program.
+pub fn clear_bounding_set() {
+    // SAFETY: the call takes no pointers.
+    let drop = |capability: &libc::c_ulong| unsafe { libc::prctl(libc::PR_CAPBSET_DROP, *capability, 0, 0, 0) } == 0;
+    (0..u64::BITS.into()).take_while(drop).count();
 }
 
 /// A descriptor that becomes readable when the process ends. Linux before 5.3 gives `ENOSYS`.

@@ -97,5 +97,5 @@ pub fn join(record: &Record, recipe: Recipe, start: &StartDirectory) -> Result<I
     namespace::drop_privileges(record.is_fakeroot)?;
     super::enter_start_directory(start)?;
     init.map_or(Ok(()), Init::fork_command)?;
-    Err(recipe.evaluate()?.exec())
+    Err(recipe.evaluate()?.find()?.exec())
 }

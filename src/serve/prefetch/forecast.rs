@@ -15,6 +15,8 @@ const REPLAY_WINDOW: RangeInclusive<usize> = 16..=4096;
 const REPLAY_GAP: usize = 32;
 /// Guesses that wait behind this many newer ones are out of date.
 const MOST_GUESSES: usize = 1024;
+/// A stretch of this many parts is a stream. Loading a library seldom makes one.
+const STREAM_PARTS: usize = 128;
 const MOST_COVERED: usize = 400_000;
 
 /// How freely to guess.
@@ -118,6 +120,13 @@ impl Forecast {
         }
     }
 
+    /// Whether a step reads on from a long stretch of its file.
+    pub fn is_in_stream(&self, step: &Step) -> bool {
+        let Action::Read { part } = step.action else { return false };
+        let below = (0..part).rev().map(|part| self.covered.contains(&step.place.key(Action::Read { part })));
+        stretch(below, 1, STREAM_PARTS) == STREAM_PARTS
+    }
+
     pub fn guess_first(&mut self, step: Step) {
         if self.cover(step.key()) {
             self.guesses.push_front(step);
@@ -213,6 +222,13 @@ mod tests {
             assert_eq!(upwards, downwards);
             assert!(upwards.0 < 50 && upwards.1 < 1050, "{upwards:?}");
         }
+    }
+
+    #[test]
+    fn only_a_long_stretch_is_a_stream() {
+        let mut forecast = Forecast::new(1 << 20);
+        (0..200).chain(300..320).chain(scattered(200)).for_each(|part| forecast.record(read(part)));
+        assert_eq!([20, 200, 320, 9000].map(|part| forecast.is_in_stream(&read(part))), [false, true, false, false]);
     }
 
     #[test]

@@ -10,8 +10,7 @@ mod step;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::os::fd::RawFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -20,9 +19,7 @@ use self::forecast::{BOLD, CAUTIOUS, Forecast};
 use self::profile::ProfileFile;
 use self::step::{Action, PART_SIZE, Place, QuickHash, Step};
 use super::protocol::{self, Node, Operation, ROOT, Request};
-use super::shelf::DiskShelf;
-use super::{lock, resources};
-use crate::format::squashfs::read::Squashfs;
+use super::{Reader, lock, resources};
 use crate::format::tree::Kind;
 
 /// The work starts when a job has missed this many parts of files, or this many steps of any kind.
@@ -38,25 +35,16 @@ const WALK_STEPS: u32 = 128;
 const LINGERING: Duration = Duration::from_millis(2);
 /// With fewer fetchers than this, they compete with the job and its worker for CPUs.
 const IDLE_CORES: usize = 3;
+/// A job whose last misses, this many, were all deep in a stream does nothing but wait for it.
+const STREAM_MISSES: u32 = 4;
 
 pub struct Prefetcher {
-    /// Names the profile. Without it nothing is remembered.
-    identity: Option<String>,
-    /// The directory that overlayfs stacks, if the export is a layer.
-    layer: PathBuf,
+    reader: Reader,
     device: OnceLock<u64>,
     name_memory: usize,
-    blocks: Option<Blocks>,
     state: Mutex<State>,
     work: Condvar,
     profile: Mutex<Option<ProfileFile>>,
-}
-
-/// What fetchers need to decompress a part before they ask for it, so that no worker is kept from the job by a guess.
-pub struct Blocks {
-    pub squashfs: Arc<Squashfs>,
-    pub image: RawFd,
-    pub shelf: Option<Arc<DiskShelf>>,
 }
 
 #[derive(Default)]
@@ -71,8 +59,10 @@ struct State {
     reads: usize,
     steps: usize,
     steps_since_read: u32,
-    /// The fetchers' thread ids, how many have been started, and how many wait for work.
+    stream_misses: u32,
+    /// The fetchers' thread ids, how many may work at once, how many have been started, and how many wait for work.
     fetchers: Vec<u32>,
+    wanted: usize,
     started: usize,
     waiting: usize,
 }
@@ -87,7 +77,7 @@ struct Name {
 
 impl Prefetcher {
     /// `memory` bounds the names and the recorded steps together.
-    pub fn new(identity: Option<String>, layer: &Path, blocks: Option<Blocks>, memory: usize) -> Arc<Prefetcher> {
+    pub fn new(reader: Reader, memory: usize) -> Arc<Prefetcher> {
         let root = Name { place: Place::new("".as_ref()), parent: ROOT, size: 0, files_read: 0 };
         let state = Mutex::new(State {
             names: HashMap::from_iter([(ROOT, root)]),
@@ -95,11 +85,9 @@ impl Prefetcher {
             ..State::default()
         });
         Arc::new(Prefetcher {
-            identity,
-            layer: layer.into(),
+            reader,
             device: OnceLock::new(),
             name_memory: memory / 2,
-            blocks,
             state,
             work: Condvar::new(),
             profile: None.into(),
@@ -144,7 +132,11 @@ impl Prefetcher {
                 let wanted = if is_storage_slow { MOST_FETCHERS } else { spare_cpus.min(MOST_FETCHERS) };
                 if wanted > 0 && state.unreachable != Some(request.asker) {
                     state.predict(request, &steps, wanted >= IDLE_CORES);
-                    self.rouse(&mut state, wanted);
+                    // Then the job's own CPU is free to decompress too, and none is free to fill the node cache.
+                    let is_starved = state.stream_misses >= STREAM_MISSES && wanted < IDLE_CORES;
+                    self.reader.shelf.iter().for_each(|shelf| shelf.set_sparing(is_starved));
+                    state.wanted = wanted + usize::from(is_starved);
+                    self.rouse(&mut state);
                 }
             }
         }
@@ -161,10 +153,11 @@ impl Prefetcher {
         }
     }
 
-    fn rouse(self: &Arc<Self>, state: &mut State, wanted: usize) {
+    fn rouse(self: &Arc<Self>, state: &mut State) {
         let queued = state.forecast.queued();
-        (0..queued.min(state.waiting)).for_each(|_| self.work.notify_one());
-        if state.started == 0 || state.started < wanted && queued > 2 * state.waiting {
+        let vacancies = state.wanted.saturating_sub(state.started - state.waiting);
+        (0..queued.min(state.waiting).min(vacancies)).for_each(|_| self.work.notify_one());
+        if state.started == 0 || state.started < state.wanted && queued > 2 * state.waiting {
             let (prefetcher, is_first) = (self.clone(), state.started == 0);
             state.started += 1;
             // Without the thread the job is only slower.
@@ -173,7 +166,7 @@ impl Prefetcher {
     }
 
     fn read_profile(&self) {
-        if let Some((file, steps)) = self.identity.as_deref().and_then(ProfileFile::open) {
+        if let Some((file, steps)) = self.reader.identity.as_deref().and_then(ProfileFile::open) {
             lock(&self.state).forecast.adopt(steps);
             *lock(&self.profile) = Some(file);
             self.work.notify_all();
@@ -184,16 +177,16 @@ impl Prefetcher {
         if is_first {
             self.read_profile();
         }
-        let shelf = self.blocks.as_ref().and_then(|blocks| blocks.shelf.as_ref()?.descriptor());
-        let kept: Vec<_> = self.blocks.iter().map(|blocks| blocks.image).chain(shelf).collect();
+        let kept: Vec<_> = self.reader.descriptors().collect();
+        // The directory that overlayfs stacks, if the export is a layer.
+        let layer = Path::new(if self.reader.squashfs.is_some() { "" } else { "upper" });
         let (Ok(()), Some(&device)) = (fetcher::isolate(&kept), self.device.get()) else { return };
         lock(&self.state).fetchers.push(nix::unistd::gettid().as_raw() as u32);
         let mut attached = None;
         loop {
             let (step, asker) = self.wait_for_step(&mut attached);
-            attached = attached
-                .filter(|_| fetcher::is_alive(asker))
-                .or_else(|| Fetcher::attach(asker, device, &self.layer).ok());
+            attached =
+                attached.filter(|_| fetcher::is_alive(asker)).or_else(|| Fetcher::attach(asker, device, layer).ok());
             let Some(fetcher) = &mut attached else {
                 let mut state = lock(&self.state);
                 state.unreachable = Some(asker);
@@ -212,11 +205,12 @@ impl Prefetcher {
         }
     }
 
+    /// A fetcher does this before it asks for a part, so that no worker is kept from the job by a guess.
     fn decompress(&self, place: &Place, number: u64, offset: u64) {
         // Under an overlay the file may be another layer's, whose number means nothing here.
         let is_ours = lock(&self.state).names.get(&number).is_some_and(|name| name.place == *place);
-        if let Some(blocks) = self.blocks.as_ref().filter(|_| is_ours) {
-            let _ = blocks.squashfs.read_pieces(protocol::node_id(number), offset, PART_SIZE as usize, &mut drop);
+        if let Some(squashfs) = self.reader.squashfs.as_ref().filter(|_| is_ours) {
+            let _ = squashfs.read_pieces(protocol::node_id(number), offset, PART_SIZE as usize, &mut drop);
         }
     }
 
@@ -224,7 +218,9 @@ impl Prefetcher {
     fn wait_for_step(&self, attached: &mut Option<Fetcher>) -> (Step, u32) {
         let mut state = lock(&self.state);
         loop {
-            if let Some(step) = state.forecast.next() {
+            if state.started - state.waiting <= state.wanted
+                && let Some(step) = state.forecast.next()
+            {
                 return (step, state.asker);
             }
             state.waiting += 1;
@@ -252,6 +248,8 @@ impl State {
     fn predict(&mut self, request: &Request, missed: &[Step], is_bold: bool) {
         let is_read = matches!(request.operation, Operation::Read { .. });
         self.steps_since_read = if is_read { 0 } else { self.steps_since_read + 1 };
+        let is_stream = missed.first().is_some_and(|step| self.forecast.is_in_stream(step));
+        self.stream_misses = if is_stream { self.stream_misses.saturating_add(1) } else { 0 };
         let is_walking = self.steps_since_read >= WALK_STEPS;
         // Listing gives a fetcher nothing to do but wait for the worker, whose CPU it would take.
         if is_walking && !is_bold {

@@ -2,6 +2,7 @@
 
 mod damage;
 mod files;
+mod launching;
 mod learning;
 mod process;
 mod reader;

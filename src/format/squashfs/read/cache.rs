@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// What an entry costs beside its value, so that tiny values are bounded too.
@@ -10,9 +11,13 @@ const OVERHEAD: usize = 256;
 /// A cache starts with this part of its budget, and grows by this part of what passes through it. A short job then
 /// touches few pages, and its server exits quickly.
 const GROWTH: usize = 8;
+/// A launch reads less than this. It needs few blocks twice, and fresh pages cost more than fetching those again, so
+/// until then a cache holds next to nothing and its buffers are used in turn.
+const LAUNCH_BYTES: usize = 4 << 20;
+const KEPT_WHILE_LAUNCHING: usize = 272 << 10;
 
 pub struct Cache<V> {
-    budget: usize,
+    budget: AtomicUsize,
     weigh: fn(&V) -> usize,
     state: Mutex<State<V>>,
 }
@@ -38,8 +43,13 @@ impl<V> Default for State<V> {
 }
 
 impl<V> Cache<V> {
-    pub fn new(budget: usize, weigh: fn(&V) -> usize) -> Self {
-        Cache { budget, weigh, state: Mutex::default() }
+    /// It keeps only its newest entry until it is given a budget.
+    pub fn new(weigh: fn(&V) -> usize) -> Self {
+        Cache { budget: 0.into(), weigh, state: Mutex::default() }
+    }
+
+    pub fn set_budget(&self, bytes: usize) {
+        self.budget.store(bytes, Relaxed);
     }
 
     pub fn get(&self, key: u64, load: impl FnOnce() -> io::Result<V>) -> io::Result<Arc<V>> {
@@ -63,7 +73,9 @@ impl<V> Cache<V> {
         let mut state = lock(&self.state);
         state.weight += weight;
         state.passed = state.passed.saturating_add(weight);
-        let allowed = self.budget.min(self.budget.saturating_add(state.passed) / GROWTH);
+        let budget = self.budget.load(Relaxed);
+        let grown = budget.saturating_add(state.passed) / GROWTH;
+        let allowed = budget.min(if state.passed < LAUNCH_BYTES { KEPT_WHILE_LAUNCHING } else { grown });
         while state.weight > allowed
             && let Some((oldest, its_weight)) = state.queue.pop_front()
         {
@@ -90,13 +102,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicUsize, Ordering};
-
     use super::*;
 
     #[test]
     fn an_entry_in_use_outlives_newer_ones_and_the_budget_holds() {
-        let cache = Cache::<u64>::new(32 * OVERHEAD, |_| 0);
+        let cache = Cache::<u64>::new(|_| 0);
+        cache.set_budget(32 * OVERHEAD);
         for key in 1..1000 {
             assert_eq!(*cache.get(0, || Ok(key)).unwrap(), 1);
             cache.get(key, || Ok(key)).unwrap();
@@ -106,10 +117,10 @@ mod tests {
 
     #[test]
     fn threads_that_miss_together_load_once() {
-        let (cache, loads) = (Cache::<usize>::new(1 << 20, |_| 0), AtomicUsize::new(0));
+        let (cache, loads) = (Cache::<usize>::new(|_| 0), AtomicUsize::new(0));
         std::thread::scope(|scope| {
             for _ in 0..8 {
-                scope.spawn(|| cache.get(1, || Ok(loads.fetch_add(1, Ordering::Relaxed))).unwrap());
+                scope.spawn(|| cache.get(1, || Ok(loads.fetch_add(1, Relaxed))).unwrap());
             }
         });
         assert_eq!(loads.into_inner(), 1);
@@ -117,7 +128,7 @@ mod tests {
 
     #[test]
     fn a_failure_is_not_kept() {
-        let cache = Cache::<u8>::new(1 << 20, |_| 0);
+        let cache = Cache::<u8>::new(|_| 0);
         assert!(cache.get(1, || Err(io::Error::other("no"))).is_err());
         assert_eq!(*cache.get(1, || Ok(5)).unwrap(), 5);
     }

@@ -98,14 +98,14 @@ impl Squashfs {
             if size & UNCOMPRESSED != 0 {
                 return Ok(self.source.read(position, length, DATA)?.to_vec());
             }
-            if let Some(block) = self.shelf.as_ref().and_then(|shelf| shelf.take(position)) {
+            if let Some(block) = self.shelved(position) {
                 return Ok(block);
             }
             is_new = true;
             self.superblock.codec.decompress(&self.source.read(position, length, DATA)?, block_size)
         })?;
-        if let Some(shelf) = self.shelf.as_ref().filter(|_| is_new && !self.source.was_touched()) {
-            shelf.offer(position, &block);
+        if is_new {
+            self.shelve(position, &block);
         }
         Ok(block)
     }

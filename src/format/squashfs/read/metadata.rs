@@ -57,19 +57,27 @@ impl Squashfs {
         Ok(u64::from_le_bytes(bytes))
     }
 
+    /// On the shelf, the content is followed by the header, so the image need not be read at all.
     fn load_table_block(&self, position: u64) -> io::Result<Block> {
+        let mut bytes = self.shelved(position).map_or_else(|| self.unpack_table_block(position), Ok)?;
+        let length = bytes.len().checked_sub(2).filter(|length| (1..=BLOCK_SIZE).contains(length));
+        let length = length.ok_or_else(|| damaged("a block of a table has an impossible size"))?;
+        let header = u16::from_le_bytes([bytes[length], bytes[length + 1]]);
+        bytes.truncate(length);
+        Ok(Block { bytes, next: position + 2 + u64::from(header & !UNCOMPRESSED) })
+    }
+
+    fn unpack_table_block(&self, position: u64) -> io::Result<Vec<u8>> {
         let header = self.source.read(position, 2, TABLES)?;
         let header = u16::from_le_bytes([header[0], header[1]]);
-        let length = usize::from(header & !UNCOMPRESSED);
-        let stored = self.source.read(position + 2, length, TABLES)?;
+        let stored = self.source.read(position + 2, usize::from(header & !UNCOMPRESSED), TABLES)?;
         let bytes = match header & UNCOMPRESSED {
-            0 => self.superblock.codec.decompress(&stored, BLOCK_SIZE)?,
-            _ => stored.to_vec(),
+            0 => [&self.superblock.codec.decompress(&stored, BLOCK_SIZE)?[..], &header.to_le_bytes()].concat(),
+            _ => [&stored[..], &header.to_le_bytes()].concat(),
         };
-        if !(1..=BLOCK_SIZE).contains(&bytes.len()) {
-            return Err(damaged("a block of a table has an impossible size"));
-        }
-        Ok(Block { bytes, next: position + 2 + length as u64 })
+        let bytes = Arc::new(bytes);
+        self.shelve(position, &bytes);
+        Ok(Arc::unwrap_or_clone(bytes))
     }
 }
 

@@ -36,7 +36,7 @@ pub struct Squashfs {
     milestones: Cache<Vec<file::Milestone>>,
     blocks: Cache<Vec<u8>>,
     hole: OnceLock<Arc<Vec<u8>>>,
-    shelf: Option<Arc<dyn Shelf>>,
+    shelf: OnceLock<Arc<dyn Shelf>>,
 }
 
 /// A place outside memory that keeps decompressed blocks, by their position in the file system.
@@ -69,27 +69,48 @@ impl From<Vec<u8>> for Piece {
 impl Squashfs {
     /// A file system that is cut short gives `UnexpectedEof`, and one of another version `Unsupported`.
     pub fn open(region: Region) -> io::Result<Squashfs> {
-        Squashfs::open_with(region, DEFAULT_MEMORY, None)
-    }
-
-    /// Opens a file system whose caches hold `memory` bytes in all.
-    pub fn open_with(region: Region, memory: usize, shelf: Option<Arc<dyn Shelf>>) -> io::Result<Squashfs> {
-        let share = |sixteenths: usize| memory / 16 * sixteenths;
-        let mut source = Source::open(region, share(6))?;
+        let mut source = Source::open(region)?;
         let superblock = Superblock::parse(source.header())?;
         source.limit(superblock.bytes_used)?;
-        Ok(Squashfs {
+        let squashfs = Squashfs {
             superblock,
             source,
-            tables: Cache::new(share(2), |block| block.bytes.capacity()),
-            indexes: Cache::new(share(1) / 2, |index| {
+            tables: Cache::new(|block| block.bytes.capacity()),
+            indexes: Cache::new(|index| {
                 index.iter().map(|signpost| size_of_val(signpost) + signpost.first_name.len()).sum()
             }),
-            milestones: Cache::new(share(1) / 2, |milestones| size_of_val(milestones.as_slice())),
-            blocks: Cache::new(share(7), Vec::capacity),
+            milestones: Cache::new(|milestones| size_of_val(milestones.as_slice())),
+            blocks: Cache::new(Vec::capacity),
             hole: OnceLock::new(),
-            shelf,
-        })
+            shelf: OnceLock::new(),
+        };
+        squashfs.set_memory(DEFAULT_MEMORY);
+        Ok(squashfs)
+    }
+
+    /// Lets the caches hold `memory` bytes in all.
+    pub fn set_memory(&self, memory: usize) {
+        let share = |sixteenths: usize| memory / 16 * sixteenths;
+        self.source.set_budget(share(6));
+        self.tables.set_budget(share(2));
+        self.indexes.set_budget(share(1) / 2);
+        self.milestones.set_budget(share(1) / 2);
+        self.blocks.set_budget(share(7));
+    }
+
+    /// The first shelf stays.
+    pub fn set_shelf(&self, shelf: Arc<dyn Shelf>) {
+        self.shelf.get_or_init(|| shelf);
+    }
+
+    fn shelved(&self, position: u64) -> Option<Vec<u8>> {
+        self.shelf.get()?.take(position)
+    }
+
+    fn shelve(&self, position: u64, block: &Arc<Vec<u8>>) {
+        if let Some(shelf) = self.shelf.get().filter(|_| !self.source.was_touched()) {
+            shelf.offer(position, block);
+        }
     }
 
     pub fn has_xattrs(&self) -> bool {

@@ -40,7 +40,7 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn open(region: Region, budget: usize) -> io::Result<Source> {
+    pub fn open(region: Region) -> io::Result<Source> {
         let stamp = stamp(&region)?;
         let region = Region { length: region.length.min(stamp.0.saturating_sub(region.start)), ..region };
         let mut header = [0; superblock::SIZE];
@@ -48,7 +48,6 @@ impl Source {
             return Err(cut_short(header.len() as u64, region.length));
         }
         region.read_exact_at(&mut header, 0)?;
-        let windows = Cache::new(budget, Vec::len);
         Ok(Source {
             region,
             header,
@@ -56,7 +55,7 @@ impl Source {
             was_touched: false.into(),
             slow_reads: 0.into(),
             exact_reads: 0.into(),
-            windows,
+            windows: Cache::new(Vec::len),
         })
     }
 
@@ -79,6 +78,10 @@ impl Source {
 
     pub fn is_slow(&self) -> bool {
         self.slow_reads.load(Relaxed) >= SLOW_STREAK
+    }
+
+    pub fn set_budget(&self, bytes: usize) {
+        self.windows.set_budget(bytes);
     }
 
     pub fn forget(&self) {
