@@ -6,7 +6,6 @@ use std::io::IsTerminal;
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::image::Image;
 use crate::image::metadata::Metadata;
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
@@ -64,7 +63,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
 }
 
 pub(super) fn read(image: &OsStr, settings: &Settings) -> Result<Metadata> {
-    Metadata::of_image(&Image::open(&store::locate(image, &FetchRequest::default(), settings)?.path)?)
+    Metadata::of_image(&store::open(image, &FetchRequest::default(), settings)?)
 }
 
 /// A pipe gets the image's text exactly. A terminal must not obey it.

@@ -3,7 +3,6 @@
 use anyhow::Result;
 
 use super::instance;
-use crate::image::Image;
 use crate::plan::Plan;
 use crate::request::launch::Request;
 use crate::request::settings::Settings;
@@ -22,10 +21,8 @@ pub fn run(request: Request, settings: &Settings) -> Result<u8> {
 
 /// Makes the plan. For `--dry-run` it prints the plan in place of returning it.
 pub fn plan(request: Request, instance: Option<String>, settings: &Settings) -> Result<Option<Plan>> {
-    let located = store::locate(&request.image, &request.fetch, settings)?;
+    let image = store::open(&request.image, &request.fetch, settings)?;
     sys::memory::keep_freed();
-    let image = Image::open(&located.path)?;
-    drop(located);
     let is_dry_run = request.is_dry_run;
     let plan = Plan::new(request, image, instance, settings)?;
     if is_dry_run {

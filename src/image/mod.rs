@@ -52,10 +52,14 @@ pub struct Image {
 impl Image {
     /// Opens an image by its content. The error names the cause and the remedy.
     pub fn open(path: &Path) -> Result<Image> {
-        let file = match Content::open(path)? {
-            Content::Bare(volume) => return Image::of_volumes(volume, &[]),
-            Content::Sif(file) => file,
-        };
+        match Content::open(path)? {
+            Content::Bare(volume) => Image::of_volumes(volume, &[]),
+            Content::Sif(file) => Image::of_sif(file, path),
+        }
+    }
+
+    /// `path` is the file as the user named it.
+    pub fn of_sif(file: SifFile, path: &Path) -> Result<Image> {
         let no_root = || {
             let remedy = "give a data image to --bind with image-src=/, and an overlay to --overlay";
             anyhow!("{} is a SIF with no root file system\nhint: {remedy}", path.display())

@@ -36,6 +36,8 @@ use self::pending::Existing;
 pub use self::remote::repository::check_login;
 pub use self::source::Source;
 use crate::format::squashfs::write::{Compression, Packing};
+use crate::image::Image;
+use crate::image::content::Content;
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
 
@@ -43,8 +45,8 @@ use crate::request::settings::Settings;
 const IMAGE_MODE: u32 = 0o755;
 
 /// A local image that `Image::open` can read. A temporary one is deleted when this is dropped, so open it first.
-pub struct Located {
-    pub path: PathBuf,
+struct Located {
+    path: PathBuf,
     is_temporary: bool,
 }
 
@@ -56,9 +58,19 @@ impl Drop for Located {
     }
 }
 
-/// Turns whatever names an image into a local one, fetching and converting it if need be. A plain path to an image
-/// costs next to nothing. The caller still has one thread afterwards.
-pub fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Result<Located> {
+/// Opens whatever names an image, fetching and converting it if need be. The caller still has one thread afterwards.
+pub fn open(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Result<Image> {
+    // The usual image is opened only once: on Lustre, each time is a request to the metadata server.
+    if !reference.as_encoded_bytes().contains(&b':')
+        && let Ok(Content::Sif(file)) = Content::open(reference.as_ref())
+        && file.sif.root().is_some()
+    {
+        return Image::of_sif(file, reference.as_ref());
+    }
+    Image::open(&locate(reference, request, settings)?.path)
+}
+
+fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Result<Located> {
     let source = match Source::parse(reference)? {
         Source::Plain(path) => return Ok(Located { path, is_temporary: false }),
         source => source,

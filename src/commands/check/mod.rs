@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use self::report::{Format, Outcome, Report};
-use crate::image::Image;
 use crate::image::cuda::{Command, Depth, Facts, Inspector, Remark, User};
 use crate::message;
 use crate::request::FetchRequest;
@@ -50,8 +49,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
     let nodes = targets::collect(&arguments.driver, &arguments.gpu, arguments.targets.as_deref(), settings)?;
-    let located = crate::store::locate(&arguments.image, &arguments.fetch, settings)?;
-    let image = Image::open(&located.path)?;
+    let image = crate::store::open(&arguments.image, &arguments.fetch, settings)?;
     let capabilities: Vec<_> = nodes.iter().filter_map(|node| node.target.gpu.as_ref()?.capability).collect();
     let inspector = Inspector::new(&image, Depth::Full, &capabilities);
     let facts = match &arguments.program {
