@@ -8,6 +8,7 @@ pub mod hooks;
 pub mod libraries;
 pub mod namespaces;
 pub mod nvml;
+pub mod process;
 pub mod trial;
 
 use std::path::{Path, PathBuf};

@@ -23,6 +23,7 @@ use self::content::{Content, SifFile};
 pub use self::extraction::{extract, remove_tree};
 use self::merged::Merged;
 pub use self::paths::{Child, Resolved, children, find, read_file, resolve};
+pub use self::unpacked::extraction_folder;
 pub use self::volume::{Storage, Volume};
 use crate::format::sif::{kind, role};
 use crate::format::squashfs::read::Squashfs;

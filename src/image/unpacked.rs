@@ -29,9 +29,8 @@ impl Volume {
             return Ok(self.path.clone());
         }
         let identity = self.identity().with_context(|| format!("cannot read {}", self.path.display()))?;
-        let node_cache = &where_programs_run(node_cache);
-        let folder = node_cache.join("extracted-1");
-        folders::make_private(node_cache)?;
+        let folder = extraction_folder(node_cache);
+        folders::make_private(folder.parent().unwrap_or(node_cache))?;
         folders::make_private(&folder)?;
         let [tree, partial, lock, canary] =
             ["", ".partial", ".lock", ".canary"].map(|end| folder.join(format!("{identity}{end}")));
@@ -76,6 +75,11 @@ impl Volume {
         nix::unistd::syncfs(File::open(partial)?)?;
         Ok(fs::rename(partial, finished)?)
     }
+}
+
+/// Where images are extracted. It need not exist.
+pub fn extraction_folder(node_cache: &Path) -> PathBuf {
+    where_programs_run(node_cache).join("extracted-1")
 }
 
 /// Many sites mount `/var/tmp` with `noexec`. The user's folder then goes into another temporary one.

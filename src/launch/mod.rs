@@ -6,7 +6,6 @@ mod init;
 pub mod instance;
 mod mounts;
 mod namespace;
-pub mod process;
 mod ranks;
 mod staging;
 mod supervisor;

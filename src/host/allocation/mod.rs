@@ -11,6 +11,8 @@ pub mod visible;
 use std::ffi::OsString;
 use std::fmt::{self, Display};
 
+use nix::unistd::Pid;
+
 pub use self::rank::LocalRank;
 pub use self::schedulers::Job;
 use self::schedulers::Statement;
@@ -30,7 +32,7 @@ pub struct Allocation {
     /// A mistake in the list of GPUs, as a finished message.
     pub fault: Option<String>,
     /// The ancestor that `variables` came from, if not from this process.
-    pub ancestor: Option<u32>,
+    pub ancestor: Option<Pid>,
     pub variables: Variables,
 }
 

@@ -2,17 +2,16 @@
 
 use super::Variables;
 
-/// The variables for the local rank and the local size. Slurm comes last: under `mpirun` in a batch job, its rank is 0
-/// for every process.
-const LAUNCHERS: [(&str, Option<&str>); 8] = [
-    ("OMPI_COMM_WORLD_LOCAL_RANK", Some("OMPI_COMM_WORLD_LOCAL_SIZE")),
-    ("MPI_LOCALRANKID", Some("MPI_LOCALNRANKS")),
-    ("MV2_COMM_WORLD_LOCAL_RANK", Some("MV2_COMM_WORLD_LOCAL_SIZE")),
-    ("PALS_LOCAL_RANKID", Some("PMI_LOCAL_SIZE")),
-    ("PMI_LOCAL_RANK", Some("PMI_LOCAL_SIZE")),
-    ("JSM_NAMESPACE_LOCAL_RANK", Some("JSM_NAMESPACE_LOCAL_SIZE")),
-    ("LOCAL_RANK", Some("LOCAL_WORLD_SIZE")),
-    ("FLUX_TASK_LOCAL_ID", None),
+/// Each launcher's variables for the local rank and the local size.
+const LAUNCHERS: [(&str, &[&str]); 8] = [
+    ("OMPI_COMM_WORLD_LOCAL_RANK", &["OMPI_COMM_WORLD_LOCAL_SIZE"]),
+    ("MPI_LOCALRANKID", &["MPI_LOCALNRANKS"]),
+    ("MV2_COMM_WORLD_LOCAL_RANK", &["MV2_COMM_WORLD_LOCAL_SIZE"]),
+    ("PALS_LOCAL_RANKID", &["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"]),
+    ("PMI_LOCAL_RANK", &["PMI_LOCAL_SIZE"]),
+    ("JSM_NAMESPACE_LOCAL_RANK", &["JSM_NAMESPACE_LOCAL_SIZE"]),
+    ("LOCAL_RANK", &["LOCAL_WORLD_SIZE"]),
+    ("FLUX_TASK_LOCAL_ID", &["FLUX_TASK_LOCAL_COUNT"]),
 ];
 
 /// The default is a process that no launcher started.
@@ -23,12 +22,22 @@ pub struct LocalRank {
 }
 
 impl LocalRank {
+    /// Slurm comes last: under `mpirun` in a batch job, its rank is 0 for every process.
     pub fn read(variables: &Variables) -> LocalRank {
-        let from_launcher = LAUNCHERS.into_iter().find_map(|(index, size)| {
-            Some(LocalRank { index: variables.number(index)?, size: size.and_then(|size| variables.number(size)) })
-        });
-        let from_slurm = || Some(LocalRank { index: variables.number("SLURM_LOCALID")?, size: slurm_size(variables) });
-        from_launcher.or_else(from_slurm).unwrap_or_default()
+        let from_launcher = LocalRank::from_launcher(variables).map(|(_, rank)| rank);
+        from_launcher.or_else(|| LocalRank::from_slurm(variables)).unwrap_or_default()
+    }
+
+    /// With the name of the variable that gave the index.
+    pub fn from_launcher(variables: &Variables) -> Option<(&'static str, LocalRank)> {
+        LAUNCHERS.into_iter().find_map(|(name, sizes)| {
+            let size = sizes.iter().find_map(|size| variables.number(size));
+            Some((name, LocalRank { index: variables.number(name)?, size }))
+        })
+    }
+
+    pub fn from_slurm(variables: &Variables) -> Option<LocalRank> {
+        Some(LocalRank { index: variables.number("SLURM_LOCALID")?, size: slurm_size(variables) })
     }
 }
 
@@ -55,6 +64,9 @@ mod tests {
             ("", 0, None),
             ("SLURM_LOCALID=0 OMPI_COMM_WORLD_LOCAL_RANK=3 OMPI_COMM_WORLD_LOCAL_SIZE=4", 3, Some(4)),
             ("SLURM_LOCALID=0 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", 1, Some(2)),
+            ("PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4", 1, Some(4)),
+            ("PALS_LOCAL_RANKID=1 PMI_LOCAL_SIZE=4", 1, Some(4)),
+            ("SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=x", 1, None),
             ("SLURM_LOCALID=0 FLUX_TASK_LOCAL_ID=2", 2, None),
             ("SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=2(x3),1", 1, Some(2)),
             ("SLURM_LOCALID=0 SLURM_NODEID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),1", 0, Some(1)),

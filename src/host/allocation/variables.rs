@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use crate::host::kernel_value;
+use nix::unistd::Pid;
+
+use crate::host::process;
 
 /// An engine puts a wrapper script or two between the job and the runtime.
 const GENERATIONS: usize = 4;
@@ -17,21 +19,19 @@ impl Variables {
         std::env::vars_os().collect()
     }
 
-    /// The parent first. Each has the environment with which it was started, as far as they may be read.
-    pub fn of_ancestors() -> impl Iterator<Item = (u32, Variables)> {
-        let parent_of = |pid: &u32| {
-            let status = kernel_value(format!("/proc/{pid}/stat"))?;
-            status.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
-        };
-        let ancestors = std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of);
-        ancestors.take(GENERATIONS).map_while(|pid| {
-            let block = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
-            let pairs = block.split(|&byte| byte == 0).filter_map(|pair| {
-                let equals = memchr::memchr(b'=', pair)?;
-                Some((OsStr::from_bytes(&pair[..equals]), OsStr::from_bytes(&pair[equals + 1..])))
-            });
-            Some((pid, pairs.collect()))
-        })
+    /// The environment with which a process was started. Another user's cannot be read.
+    pub fn of_process(pid: Pid) -> Option<Variables> {
+        let block = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
+        let pairs = block.split(|&byte| byte == 0).filter_map(|pair| {
+            let equals = memchr::memchr(b'=', pair)?;
+            Some((OsStr::from_bytes(&pair[..equals]), OsStr::from_bytes(&pair[equals + 1..])))
+        });
+        Some(pairs.collect())
+    }
+
+    /// The parent first, as far as they may be read.
+    pub fn of_ancestors() -> impl Iterator<Item = (Pid, Variables)> {
+        process::ancestors().take(GENERATIONS).map_while(|pid| Some((pid, Variables::of_process(pid)?)))
     }
 
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {

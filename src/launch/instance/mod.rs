@@ -14,9 +14,9 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use self::records::Record;
 use super::init::Init;
-use super::process::Identity;
 use super::{namespace, supervisor};
 use crate::environment::Recipe;
+use crate::host::process::Identity;
 use crate::message::{self, Exit, LAUNCH_FAILED};
 use crate::overlay::Writers;
 use crate::plan::{Plan, StartDirectory};

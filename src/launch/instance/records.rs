@@ -10,7 +10,7 @@ use nix::unistd::{Pid, geteuid, gethostname};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{Container, HostVariables};
-use crate::launch::process::Identity;
+use crate::host::process::Identity;
 use crate::request::settings::folders;
 
 const VERSION: u32 = 1;

@@ -158,7 +158,7 @@ impl Member {
     fn is_alive(&self) -> bool {
         match &self.pidfd {
             Some(pidfd) => !is_readable(pidfd.as_fd()),
-            None => crate::launch::process::Identity::of(self.pid).is_some(),
+            None => crate::host::process::Identity::of(self.pid).is_some(),
         }
     }
 }

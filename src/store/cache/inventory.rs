@@ -1,4 +1,4 @@
-//! What gpurun keeps, for `cache list` and `cache clean`. Nothing outside its own two folders is looked at.
+//! What gpurun keeps, for `cache list` and `cache clean`. Nothing outside its own folders is looked at.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -76,9 +76,13 @@ pub fn collect(settings: &Settings) -> Result<Vec<Item>> {
     }
     let node = settings.speed.node_cache();
     // Anybody can create that name, and then it is not ours to empty.
-    if node.exists() && folders::make_private(&node).is_ok() {
-        items.extend(entries(&node).into_iter().map(|path| Item::new(Type::Node, None, path)));
+    let is_ours = |folder: &Path| folder.exists() && folders::make_private(folder).is_ok();
+    let mut on_node = if is_ours(&node) { entries(&node) } else { Vec::new() };
+    let extracted = image::extraction_folder(&node);
+    if !extracted.starts_with(&node) && extracted.parent().is_some_and(is_ours) && is_ours(&extracted) {
+        on_node.push(extracted);
     }
+    items.extend(on_node.into_iter().map(|path| Item::new(Type::Node, None, path)));
     items.sort_by(|one, other| (one.kind, &one.name).cmp(&(other.kind, &other.name)));
     Ok(items)
 }

@@ -50,9 +50,11 @@ fn a_tree_that_a_cleaner_has_thinned_is_extracted_again() {
 fn a_node_cache_that_forbids_programs_is_passed_over() {
     require!(Fixtures, Root);
     let scratch = Scratch::new();
-    let job = scratch.bash("TMPDIR=$W gpurun --unsquash $IMG/plain.sif cat /etc/marker; ls gpurun-*");
+    let script = "export TMPDIR=$W; gpurun --unsquash $IMG/plain.sif cat /etc/marker; ls gpurun-*
+        touch \"$(echo gpurun-*)/other\"; gpurun cache clean -f; ls gpurun-*";
+    let job = scratch.bash(script);
     let noexec = format!("mount -t tmpfs -o noexec none {}", scratch.node_cache().display());
-    job.prelude(noexec).run().prints("fixture\nextracted-1\n");
+    job.prelude(noexec).run().prints("fixture\nextracted-1\nother\n");
 }
 
 #[test]

@@ -24,15 +24,10 @@ impl Identity {
     }
 }
 
-pub fn parent(pid: Pid) -> Option<Pid> {
-    status_fields(pid)?.get(1)?.parse().ok().filter(|&parent| parent > 0).map(Pid::from_raw)
-}
-
-/// Whether the process started with the variable `name` set to `value`. Another user's never has it.
-pub fn has_variable(pid: Pid, name: &str, value: &str) -> bool {
-    let wanted = format!("{name}={value}");
-    let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    variables.split(|&byte| byte == 0).any(|variable| variable == wanted.as_bytes())
+/// This process's parent, then that one's, and so on.
+pub fn ancestors() -> impl Iterator<Item = Pid> {
+    let parent = |&pid: &Pid| status_fields(pid)?.get(1)?.parse().ok().filter(|&parent| parent > 0).map(Pid::from_raw);
+    std::iter::successors(Some(Pid::parent()), parent)
 }
 
 /// The fields of `stat` after the command's name, which may hold anything.
