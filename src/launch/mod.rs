@@ -43,7 +43,7 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
         Some(_) => Meeting::alone(&plan.isolation, None)?,
         None => ranks::meet(&plan.isolation, volumes.key())?,
     };
-    let servers_cpu = volumes.mount(role, settings)?;
+    let (servers_cpu, server) = volumes.mount(role, settings)?.unzip();
     namespace::isolate(&plan.isolation)?;
     volumes.assemble_root(&plan)?;
 
@@ -81,8 +81,12 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     let command = plan.recipe.evaluate()?;
     let stay = servers_cpu.and_then(Cpu::stay);
     let mut program = command.find()?;
-    if stay.is_some() {
-        warmup::program(&program);
+    if let Some(stay) = &stay
+        && let Some(library) = warmup::program(&program)
+    {
+        // A pid means nothing in another namespace.
+        server.filter(|_| !plan.isolation.pid).inspect(|&server| stay.send_away(server));
+        library.request();
     }
     drop(stay);
     for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| cut_off.is_some()) {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::Pid;
 
 use super::namespace;
 use super::ranks::Role;
@@ -75,8 +76,8 @@ impl Volumes {
     }
 
     /// Ends in a staging area of this launch's own, with every served file system in it. If that takes a new server,
-    /// it returns the CPU on which the server waits.
-    pub fn mount(&mut self, role: Role, settings: &Settings) -> Result<Option<Cpu>> {
+    /// it returns the CPU on which the server waits, and its pid.
+    pub fn mount(&mut self, role: Role, settings: &Settings) -> Result<Option<(Cpu, Pid)>> {
         let exports = std::mem::take(&mut self.exports);
         let (companion, announcer) = match role {
             Role::Follower => return own_staging(true).map(|()| None),
@@ -95,6 +96,7 @@ impl Volumes {
                     anyhow!("{error:#}\nhint: it needs a process and a few threads; see `ulimit -u`")
                 })?);
         }
+        let neighbour = cpu.zip(server.as_ref().map(|server| server.pid));
         staging::enter()?;
         if let Some(mut server) = server {
             for index in 0..count {
@@ -109,7 +111,7 @@ impl Volumes {
         if let Some(announcer) = announcer {
             announcer.announce();
         }
-        own_staging(is_shared).map(|()| cpu)
+        own_staging(is_shared).map(|()| neighbour)
     }
 
     pub fn assemble_root(&mut self, plan: &Plan) -> Result<()> {

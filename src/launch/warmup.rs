@@ -14,12 +14,14 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use crate::environment::{Program, SCRIPT_FOLDER};
 use crate::format::elf::{Contents, Elf};
 use crate::format::ld_cache::{self, Cache};
+use crate::plan::MARKER;
 
 /// The most that the kernel reads for one piece of advice.
 const PART_SIZE: u64 = 128 << 10;
-/// A job uses nearly all of a file up to this size, and of a loader or a C library up to the next.
-const SMALL_FILE: u64 = 256 << 10;
-const SYSTEM_LIBRARY: u64 = 3 << 20;
+/// A job uses nearly all of a file up to this size, which takes in glibc's loader.
+const SMALL_FILE: u64 = 384 << 10;
+/// A larger one holds debugging information.
+const LARGEST_C_LIBRARY: u64 = 3 << 20;
 const MOST_SCRIPTS: usize = 64;
 /// The kernel reads no more of a `#!` line.
 const LONGEST_FIRST_LINE: u64 = 256;
@@ -32,50 +34,79 @@ const PROBES: [&str; 4] = ["glibc-hwcaps", "tls", std::env::consts::ARCH, GLIBC]
 /// The image's environment scripts.
 pub fn scripts() {
     for entry in fs::read_dir(SCRIPT_FOLDER).into_iter().flatten().flatten().take(MOST_SCRIPTS) {
-        fetch(&entry.path(), SMALL_FILE);
+        fetch(&entry.path());
     }
 }
 
-/// What the kernel and the loader read before the program's own libraries.
-pub fn program(program: &Program) -> Option<()> {
-    let mut file = fetch(program.path(), SMALL_FILE)?;
-    if let Some(interpreter) = script_interpreter(&file) {
-        file = fetch(&interpreter, SMALL_FILE)?;
+/// Reads what the kernel and the loader need before the program's own libraries, but for the C library. That takes
+/// longer than all the rest, and is returned for the caller to request.
+pub fn program(program: &Program) -> Option<Opened> {
+    let mut program_file = fetch(program.path())?;
+    if let Some(interpreter) = program_file.script_interpreter() {
+        program_file = fetch(&interpreter)?;
     }
-    let loader = Elf::open(Contents::of_file(&file).ok()?).ok()??.interpreter().ok()??;
-    fetch(loader.as_ref(), SYSTEM_LIBRARY)?;
+    let loader = Elf::open(program_file.contents()?).ok()??.interpreter().ok()??;
     // musl's loader is its C library.
-    if memchr::memmem::find(loader.as_bytes(), b"ld-musl").is_some() {
-        return Some(());
-    }
+    let is_musl = memchr::memmem::find(loader.as_bytes(), b"ld-musl").is_some();
+    let library = if is_musl { loader.into() } else { follow_glibc_loader(loader.as_ref(), program)? };
+    Opened::new(&library).filter(|library| library.size <= LARGEST_C_LIBRARY)
+}
+
+/// Returns the path of the C library.
+fn follow_glibc_loader(loader: &Path, program: &Program) -> Option<PathBuf> {
+    fetch(loader)?;
     let (_, search_path) = program.variables.iter().find(|(name, _)| name == "LD_LIBRARY_PATH").cloned().unzip();
     // The other folders may be on a network file system.
-    let folder = std::env::split_paths(&search_path.unwrap_or_default()).find(|it| it.starts_with("/.singularity.d"));
+    let folder = std::env::split_paths(&search_path.unwrap_or_default()).find(|it| it.starts_with(MARKER));
     for name in folder.iter().flat_map(|folder| PROBES.map(|name| folder.join(name))).chain([PRELOAD_LIST.into()]) {
         let _ = name.symlink_metadata();
     }
-    let cache = fetch(ld_cache::PATH.as_ref(), SMALL_FILE)?;
-    let cache = Contents::of_file(&cache).ok()?.read_some(0, SMALL_FILE).ok()?;
-    fetch(Cache::parse(&cache).ok()?.find(GLIBC.as_ref()).next()?, SYSTEM_LIBRARY).map(drop)
+    let cache = fetch(ld_cache::PATH.as_ref())?.contents()?.read_some(0, SMALL_FILE).ok()?;
+    Cache::parse(&cache).ok()?.find(GLIBC.as_ref()).next().map(Path::to_owned)
 }
 
-fn script_interpreter(file: &File) -> Option<PathBuf> {
-    let start = Contents::of_file(file).ok()?.read_some(0, LONGEST_FIRST_LINE).ok()?;
-    let name = start.strip_prefix(b"#!")?.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
-    Some(OsStr::from_bytes(name).into())
-}
-
-/// Opens a regular file, and reads it whole if it has at most `limit` bytes.
-fn fetch(path: &Path, limit: u64) -> Option<File> {
-    // Opening a device or a FIFO can block or have effects.
-    let size = path.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?.len();
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    if size <= limit {
-        for offset in (0..size).step_by(PART_SIZE as usize) {
-            let _ = posix_fadvise(&file, offset as i64, PART_SIZE as i64, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
-        }
-        // The parts are answered in order, so this waits for them all.
-        let _ = file.read_at(&mut [0], size - 1);
+/// Opens a file, and reads it whole if it is small.
+fn fetch(path: &Path) -> Option<Opened> {
+    let opened = Opened::new(path)?;
+    if opened.size <= SMALL_FILE {
+        opened.request();
+        opened.wait();
     }
-    Some(file)
+    Some(opened)
+}
+
+/// A regular file that is not empty.
+pub struct Opened {
+    file: File,
+    size: u64,
+}
+
+impl Opened {
+    fn new(path: &Path) -> Option<Opened> {
+        // Opening a device or a FIFO can block or have effects.
+        let size = path.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?.len();
+        Some(Opened { file: File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?, size })
+    }
+
+    /// Has the kernel ask for all of it, without waiting for the answers.
+    pub fn request(&self) {
+        for offset in (0..self.size).step_by(PART_SIZE as usize) {
+            let _ = posix_fadvise(&self.file, offset as i64, PART_SIZE as i64, PosixFadviseAdvice::POSIX_FADV_WILLNEED);
+        }
+    }
+
+    /// The parts are answered in order, so the last one stands for all.
+    fn wait(&self) {
+        let _ = self.file.read_at(&mut [0], self.size - 1);
+    }
+
+    fn contents(&self) -> Option<Contents<'_>> {
+        Contents::of_file(&self.file).ok()
+    }
+
+    fn script_interpreter(&self) -> Option<PathBuf> {
+        let start = self.contents()?.read_some(0, LONGEST_FIRST_LINE).ok()?;
+        let name = start.strip_prefix(b"#!")?.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
+        Some(OsStr::from_bytes(name).into())
+    }
 }

@@ -13,6 +13,7 @@ pub struct Cpu(usize);
 
 /// Holds the thread on a CPU until it is dropped. Children inherit that, so nothing of the job's may start meanwhile.
 pub struct Stay {
+    cpu: Cpu,
     pub(super) allowed: CpuSet,
 }
 
@@ -25,7 +26,15 @@ impl Cpu {
     pub fn stay(self) -> Option<Stay> {
         let (allowed, mut one) = (sched_getaffinity(THIS_THREAD).ok()?, CpuSet::new());
         one.set(self.0).ok().filter(|()| allowed.is_set(self.0) == Ok(true) && allowed != one)?;
-        sched_setaffinity(THIS_THREAD, &one).ok().map(|()| Stay { allowed })
+        sched_setaffinity(THIS_THREAD, &one).ok().map(|()| Stay { cpu: self, allowed })
+    }
+}
+
+impl Stay {
+    /// Moves a server that was started during a stay on this CPU to the others, where it works beside the launcher.
+    pub fn send_away(&self, server: Pid) {
+        let mut others = self.allowed;
+        let _ = others.unset(self.cpu.0).and_then(|()| sched_setaffinity(server, &others));
     }
 }
 

@@ -35,7 +35,7 @@ use crate::request::settings::Settings;
 use crate::sys::detach::detach;
 
 const DEVICE: &str = "/dev/fuse";
-/// The launcher sends the index of each export that it has mounted, then this word, then each mount's device number.
+/// The launcher sends each export's index in turn when it is mounted, then this word, then each mount's device number.
 const RELEASED: u64 = u64::MAX;
 
 /// One file system to serve.
@@ -67,6 +67,8 @@ impl Control {
 
 /// The launcher's handle on a server whose file systems are not all mounted. If it is dropped, the server exits.
 pub struct Server {
+    /// Its first thread serves the first export.
+    pub pid: Pid,
     /// Each export's image, and its device until it is mounted.
     exports: Vec<(PathBuf, Option<File>)>,
     device_numbers: Vec<u64>,
@@ -118,12 +120,12 @@ impl Server {
             theirs.push(Assignment { export, device, memory, prefetches: settings.speed.prefetches() });
         }
         let cpus = stay.map(|stay| stay.allowed);
-        detach(&keep, move || process::run(theirs, listener, companion, cpus))
+        let pid = detach(&keep, move || process::run(theirs, listener, companion, cpus))
             .context("cannot start the image server")?;
         // Root's job may change its user. For anyone else the option would shut out their own tools on the host.
         let others = if geteuid().is_root() && has_many_users() { ",allow_other" } else { "" };
         let options = format!("rootmode=40000,user_id={},group_id={}{others}", geteuid(), getegid());
-        Ok(Server { device_numbers: vec![0; ours.len()], exports: ours, news, options })
+        Ok(Server { pid, device_numbers: vec![0; ours.len()], exports: ours, news, options })
     }
 
     /// Mounts export `index` on the directory `at`. The mount answers requests when this returns.

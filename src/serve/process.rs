@@ -17,6 +17,7 @@ use super::stubs::Stubbed;
 use super::{Companion, Control, Export, RELEASED, Reader, resources};
 use crate::image::layer::Layer;
 use crate::sys::memory;
+use crate::sys::process::exit_now;
 
 /// How long caches are kept for storage on which filling them again is dear.
 const SLOW_STORAGE_GRACE: Duration = Duration::from_millis(300);
@@ -65,36 +66,52 @@ pub fn run(
     resources::lift_soft_limits();
     memory::keep_freed();
     let sessions: Vec<_> = assignments.into_iter().map(Assignment::into_session).collect();
-    if follow_launcher(news, &sessions).is_err() {
+    let first = sessions.first().cloned();
+    if first.is_some() && next_word(&news).is_err() {
         return 1;
     }
-    if let Some(Companion { run, .. }) = companion {
-        let hold = Hold::new();
-        let _ = resources::spawn("gpurun-ranks", move || {
-            run(Control);
-            drop(hold);
-        });
+    let manage = move || {
+        if follow_launcher(news, &sessions).is_err() {
+            exit_now(1);
+        }
+        companion.into_iter().for_each(start_companion);
+        drop(launching);
+        keep_house(&sessions)
+    };
+    if resources::spawn("gpurun-house", manage).is_err() {
+        return 1;
     }
-    drop(launching);
-    keep_house(&sessions)
+    first.into_iter().for_each(Session::work);
+    loop {
+        std::thread::park();
+    }
 }
 
-fn follow_launcher(mut news: PipeReader, sessions: &[Arc<Session>]) -> io::Result<()> {
-    let mut next_word = || {
-        let mut word = [0; 8];
-        news.read_exact(&mut word).map(|()| u64::from_ne_bytes(word))
-    };
+fn next_word(mut news: &PipeReader) -> io::Result<u64> {
+    let mut word = [0; 8];
+    news.read_exact(&mut word).map(|()| u64::from_ne_bytes(word))
+}
+
+fn follow_launcher(news: PipeReader, sessions: &[Arc<Session>]) -> io::Result<()> {
     loop {
-        match next_word()? {
+        match next_word(&news)? {
             RELEASED => break,
             index => sessions[index as usize].add_worker()?,
         }
     }
     for session in sessions {
-        let device = next_word()?;
+        let device = next_word(&news)?;
         session.helpers.prefetcher.iter().for_each(|prefetcher| prefetcher.set_device(device));
     }
     Ok(())
+}
+
+fn start_companion(Companion { run, .. }: Companion) {
+    let hold = Hold::new();
+    let _ = resources::spawn("gpurun-ranks", move || {
+        run(Control);
+        drop(hold);
+    });
 }
 
 fn keep_house(sessions: &[Arc<Session>]) -> ! {

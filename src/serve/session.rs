@@ -72,7 +72,8 @@ impl Session {
         self.filesystem.squashfs.as_ref().is_some_and(|squashfs| squashfs.is_on_slow_storage())
     }
 
-    fn work(self: Arc<Self>) {
+    /// Returns when the mount has gone.
+    pub fn work(self: Arc<Self>) {
         let (mut buffer, mut reply) = (vec![0; REQUEST_SIZE], Reply::default());
         let mut others_working = self.pool.listen(false);
         let (mut spin, mut was_slow) = (Spin::default(), false);

@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 use nix::sched::{CloneFlags, clone};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 use nix::sys::signal::{SigSet, SigmaskHow};
-use nix::unistd::{chdir, setsid};
+use nix::unistd::{Pid, chdir, setsid};
 
 use super::process::{release_descriptors, spawn, wait};
 
@@ -25,14 +25,15 @@ const MAPPED_SIZE: NonZeroUsize = NonZeroUsize::new(GUARD_SIZE + STACK_SIZE).unw
 /// Runs `work` in a process that the job cannot disturb and that does not hold the job up: it is nobody's child, has
 /// its own session, blocks every signal, has `/dev/null` on 0 to 2, sits in `/`, and keeps only the descriptors in
 /// `keep`. `work` must not use or drop any other descriptor that it captured. The caller's copy of `work` is dropped.
-pub fn detach(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<()> {
+pub fn detach(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<Pid> {
     // Only the detached process takes it, from its own copy of the memory.
     let mut work = Some(work);
+    let mut outcome = Err(io::ErrorKind::Interrupted.into());
     let between = Box::new(|| {
         let _ = (setsid(), chdir("/"));
         release_descriptors(keep);
-        let detached = spawn(|| work.take().map_or(0, |work| work()));
-        detached.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EAGAIN) as isize, |_| 0)
+        outcome = spawn(|| work.take().map_or(0, |work| work()));
+        0
     });
     let mut stack = Stack::new()?;
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
@@ -41,10 +42,7 @@ pub fn detach(keep: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<()> {
     // run. So the child has the memory, the thread's locals and the allocator to itself, on a stack with a guard.
     let child = unsafe { clone(between, stack.bytes(), flags, Some(libc::SIGCHLD)) };
     mask.thread_set_mask()?;
-    match wait(child?)? {
-        0 => Ok(()),
-        errno => Err(io::Error::from_raw_os_error(errno.into())),
-    }
+    wait(child?).and(outcome)
 }
 
 struct Stack(NonNull<c_void>);

@@ -12,9 +12,9 @@ const OVERHEAD: usize = 256;
 /// touches few pages, and its server exits quickly.
 const GROWTH: usize = 8;
 /// A launch reads less than this. It needs few blocks twice, and fresh pages cost more than fetching those again, so
-/// until then a cache holds next to nothing and its buffers are used in turn.
+/// until then a cache holds about one block, whose buffer goes to the next.
 const LAUNCH_BYTES: usize = 4 << 20;
-const KEPT_WHILE_LAUNCHING: usize = 272 << 10;
+const KEPT_WHILE_LAUNCHING: usize = 160 << 10;
 
 pub struct Cache<V> {
     budget: AtomicUsize,
@@ -62,6 +62,7 @@ impl<V> Cache<V> {
         if let Some(value) = &*value {
             return Ok(value.clone());
         }
+        self.make_room();
         let loaded = Arc::new(load().inspect_err(|_| drop(lock(&self.state).slots.remove(&key)))?);
         *value = Some(loaded.clone());
         drop(value);
@@ -69,14 +70,26 @@ impl<V> Cache<V> {
         Ok(loaded)
     }
 
+    /// Evicts before a load, expecting a value like the last, so that the load can reuse the memory.
+    fn make_room(&self) {
+        let mut state = lock(&self.state);
+        let expected = state.queue.back().map_or(0, |&(_, weight)| weight);
+        self.evict(&mut state, expected);
+    }
+
     fn admit(&self, key: u64, weight: usize) {
         let mut state = lock(&self.state);
-        state.weight += weight;
         state.passed = state.passed.saturating_add(weight);
+        self.evict(&mut state, weight);
+        state.weight += weight;
+        state.queue.push_back((key, weight));
+    }
+
+    fn evict(&self, state: &mut State<V>, incoming: usize) {
         let budget = self.budget.load(Relaxed);
         let grown = budget.saturating_add(state.passed) / GROWTH;
         let allowed = budget.min(if state.passed < LAUNCH_BYTES { KEPT_WHILE_LAUNCHING } else { grown });
-        while state.weight > allowed
+        while state.weight + incoming > allowed
             && let Some((oldest, its_weight)) = state.queue.pop_front()
         {
             if state.slots.get_mut(&oldest).is_some_and(|slot| std::mem::take(&mut slot.was_reused)) {
@@ -86,7 +99,6 @@ impl<V> Cache<V> {
                 state.weight -= its_weight;
             }
         }
-        state.queue.push_back((key, weight));
     }
 
     pub fn clear(&self) {
