@@ -70,6 +70,7 @@ pub fn run(
     if first.is_some() && next_word(&news).is_err() {
         return 1;
     }
+    let is_simple = sessions.len() == 1 && companion.is_none();
     let manage = move || {
         if follow_launcher(news, &sessions).is_err() {
             exit_now(1);
@@ -78,10 +79,17 @@ pub fn run(
         drop(launching);
         keep_house(&sessions)
     };
-    if resources::spawn("gpurun-house", manage).is_err() {
+    let start_managing = move || resources::spawn("gpurun-house", manage);
+    // Starting a thread is a thirtieth of a launch. With one mount and no ranks it can wait, and the job can do without.
+    let mut after_launch = None;
+    if is_simple {
+        after_launch = Some(|| drop(start_managing()));
+    } else if start_managing().is_err() {
         return 1;
     }
-    first.into_iter().for_each(Session::work);
+    if let Some(session) = first {
+        session.work(after_launch);
+    }
     loop {
         std::thread::park();
     }

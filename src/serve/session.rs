@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -23,6 +24,7 @@ use super::{complaint, resources};
 const MOST_WORKERS: usize = 12;
 /// A launch takes about this many requests. It shares a CPU with one worker, which must not spin or call another.
 const LAUNCH_REQUESTS: usize = 128;
+const LAUNCH_TIME: Duration = Duration::from_millis(20);
 
 /// What makes an export faster, where the settings allow it.
 pub struct Helpers {
@@ -59,7 +61,7 @@ impl Session {
     /// Call it once the device is mounted: until then it cannot be read.
     pub fn add_worker(self: &Arc<Self>) -> io::Result<()> {
         let session = self.clone();
-        resources::spawn("gpurun-serve", move || session.work())
+        resources::spawn("gpurun-serve", move || session.work(None::<fn()>))
     }
 
     /// Lets go of what only speeds up the next request.
@@ -72,13 +74,16 @@ impl Session {
         self.filesystem.squashfs.as_ref().is_some_and(|squashfs| squashfs.is_on_slow_storage())
     }
 
-    /// Returns when the mount has gone.
-    pub fn work(self: Arc<Self>) {
+    /// Returns when the mount has gone. It calls `after_launch` once the launch is over, if the job lasts that long.
+    pub fn work(self: Arc<Self>, mut after_launch: Option<impl FnOnce()>) {
         let (mut buffer, mut reply) = (vec![0; REQUEST_SIZE], Reply::default());
         let mut others_working = self.pool.listen(false);
-        let (mut spin, mut was_slow) = (Spin::default(), false);
+        let (mut spin, mut was_slow, began) = (Spin::default(), false, Instant::now());
         loop {
             let is_launching = self.requests.fetch_add(1, Relaxed) < LAUNCH_REQUESTS;
+            // On slow storage another worker may take over, and this one sleep for good.
+            let is_over = || !is_launching || self.is_on_slow_storage() || !self.awaits_request(began + LAUNCH_TIME);
+            after_launch.take_if(|_| is_over()).into_iter().for_each(|call| call());
             if !is_launching && !was_slow && others_working + 1 < resources::cpus() {
                 spin.wait(|| self.has_request());
             }
@@ -106,7 +111,17 @@ impl Session {
     }
 
     fn has_request(&self) -> bool {
-        poll(&mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(0)
+        self.poll(PollTimeout::ZERO)
+    }
+
+    /// Whether a request comes before the deadline.
+    fn awaits_request(&self, deadline: Instant) -> bool {
+        let left = deadline.checked_duration_since(Instant::now());
+        left.and_then(|left| left.try_into().ok()).is_some_and(|timeout| self.poll(timeout))
+    }
+
+    fn poll(&self, timeout: PollTimeout) -> bool {
+        poll(&mut [PollFd::new(self.device.as_fd(), PollFlags::POLLIN)], timeout) != Ok(0)
     }
 
     /// The size of pool to call another listener from, if one would have a CPU to run on or requests are waiting.

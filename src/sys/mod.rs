@@ -2,6 +2,7 @@
 
 pub mod detach;
 pub mod driver;
+mod linking;
 pub mod memory;
 pub mod mount;
 pub mod process;

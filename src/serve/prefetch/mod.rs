@@ -180,7 +180,8 @@ impl Prefetcher {
         let kept: Vec<_> = self.reader.descriptors().collect();
         // The directory that overlayfs stacks, if the export is a layer.
         let layer = Path::new(if self.reader.squashfs.is_some() { "" } else { "upper" });
-        let (Ok(()), Some(&device)) = (fetcher::isolate(&kept), self.device.get()) else { return };
+        let Ok(()) = fetcher::isolate(&kept) else { return };
+        let device = *self.device.wait();
         lock(&self.state).fetchers.push(nix::unistd::gettid().as_raw() as u32);
         let mut attached = None;
         loop {
