@@ -81,12 +81,11 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     let command = plan.recipe.evaluate()?;
     let stay = servers_cpu.and_then(Cpu::stay);
     let mut program = command.find()?;
-    if let Some(stay) = &stay
-        && let Some(library) = warmup::program(&program)
-    {
+    if let Some(stay) = &stay {
+        let bulk = warmup::program(&program);
         // A pid means nothing in another namespace.
         server.filter(|_| !plan.isolation.pid).inspect(|&server| stay.send_away(server));
-        library.request();
+        bulk.iter().for_each(warmup::Opened::request);
     }
     drop(stay);
     for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| cut_off.is_some()) {

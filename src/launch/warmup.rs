@@ -18,8 +18,8 @@ use crate::plan::MARKER;
 
 /// The most that the kernel reads for one piece of advice.
 const PART_SIZE: u64 = 128 << 10;
-/// A job uses nearly all of a file up to this size, which takes in glibc's loader.
-const SMALL_FILE: u64 = 384 << 10;
+/// A job uses nearly all of a file up to this size.
+const SMALL_FILE: u64 = 256 << 10;
 /// A larger one holds debugging information.
 const LARGEST_C_LIBRARY: u64 = 3 << 20;
 const MOST_SCRIPTS: usize = 64;
@@ -38,23 +38,27 @@ pub fn scripts() {
     }
 }
 
-/// Reads what the kernel and the loader need before the program's own libraries, but for the C library. That takes
-/// longer than all the rest, and is returned for the caller to request.
-pub fn program(program: &Program) -> Option<Opened> {
-    let mut program_file = fetch(program.path())?;
-    if let Some(interpreter) = program_file.script_interpreter() {
-        program_file = fetch(&interpreter)?;
-    }
-    let loader = Elf::open(program_file.contents()?).ok()??.interpreter().ok()??;
+/// Reads what the kernel and the loader need before the program's own libraries. The loader itself and the C library
+/// take longer than all the rest, and are only opened, for the caller to request.
+pub fn program(program: &Program) -> Vec<Opened> {
+    let Some(loader) = loader_of(program.path()) else { return Vec::new() };
     // musl's loader is its C library.
-    let is_musl = memchr::memmem::find(loader.as_bytes(), b"ld-musl").is_some();
-    let library = if is_musl { loader.into() } else { follow_glibc_loader(loader.as_ref(), program)? };
-    Opened::new(&library).filter(|library| library.size <= LARGEST_C_LIBRARY)
+    let is_musl = memchr::memmem::find(loader.as_os_str().as_bytes(), b"ld-musl").is_some();
+    let library = if is_musl { None } else { find_glibc(program) };
+    let opened = [loader].into_iter().chain(library).filter_map(|path| Opened::new(&path));
+    opened.filter(|file| file.size <= LARGEST_C_LIBRARY).collect()
 }
 
-/// Returns the path of the C library.
-fn follow_glibc_loader(loader: &Path, program: &Program) -> Option<PathBuf> {
-    fetch(loader)?;
+fn loader_of(program: &Path) -> Option<PathBuf> {
+    let mut file = fetch(program)?;
+    if let Some(interpreter) = file.script_interpreter() {
+        file = fetch(&interpreter)?;
+    }
+    Elf::open(file.contents()?).ok()??.interpreter().ok()?.map(PathBuf::from)
+}
+
+/// Takes the steps that glibc's loader will.
+fn find_glibc(program: &Program) -> Option<PathBuf> {
     let (_, search_path) = program.variables.iter().find(|(name, _)| name == "LD_LIBRARY_PATH").cloned().unzip();
     // The other folders may be on a network file system.
     let folder = std::env::split_paths(&search_path.unwrap_or_default()).find(|it| it.starts_with(MARKER));

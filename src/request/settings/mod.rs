@@ -83,7 +83,8 @@ impl Settings {
             options.extend(alone.options);
             lay_over(&mut merged, table);
         }
-        let settings: Settings = merged.try_into().context("the site's and the user's configuration disagree")?;
+        let settings = if merged.is_empty() { Ok(Settings::default()) } else { merged.try_into() };
+        let settings = settings.context("the site's and the user's configuration disagree")?;
 
         if let Some(file) = singularity_conf::find(chosen_conf.or(settings.singularity_conf.clone())) {
             let inherited = singularity_conf::read_binds(&file)?.into_iter().map(|bind| (bind, file.clone()));
