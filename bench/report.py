@@ -16,14 +16,14 @@ FIRST, LATER = "first launch", "later launch"
 
 @dataclass
 class FasterThanApptainer:
-    times: float
+    times: float | None = None
 
     def judge(self, figures: dict[str, float], unit: str) -> tuple[str, str, bool | None]:
-        target = f"at least {self.times:g} ×"
+        target = f"at least {self.times:g} ×" if self.times else ""
         if APPTAINER not in figures:
             return "", target, None
         ratio = figures[APPTAINER] / figures[GPURUN]
-        return f"{ratio:.3g} × as fast as Apptainer", target, ratio >= self.times
+        return f"{ratio:.3g} × as fast as Apptainer", target, ratio >= self.times if self.times else None
 
 
 @dataclass

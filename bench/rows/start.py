@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from bench import runtimes
 from bench.measure import Contender, interleave, warm
 from bench.node import Node, Unavailable
-from bench.report import APPTAINER, GPURUN, LATER, FasterThanApptainer, Result, TimesBareMetal, per_launch
+from bench.report import APPTAINER, FasterThanApptainer, Result, TimesBareMetal, per_launch
 
 SCIENCE = ("numpy", "sympy", "mpmath", "networkx")
 IMPORT_SCIENCE = f"import {', '.join(SCIENCE)}"
 
 
 def launch(node: Node) -> Iterator[Result]:
-    node.forget()
-    contenders = runtimes.everyone(node, ["/bin/true"])
-    figures = interleave(node, [contender for contender in contenders if not contender.before], 20)
-    work = "Launch `true`, with the driver and the CUDA check" if node.has_gpu else "Launch `true`"
-    yield Result(work, {**figures, GPURUN: figures[LATER]}, FasterThanApptainer(10 if node.has_gpu else 15))
+    figures = interleave(node, runtimes.everyone(node, ["/bin/true"]), 40)
+    work = "Launch `true` with the driver and the CUDA check" if node.has_gpu else "Launch `true`"
+    target = FasterThanApptainer(10 if node.has_gpu else 15)
+    yield from per_launch(work, figures, FasterThanApptainer(), target)
 
 
 def import_torch(node: Node) -> Iterator[Result]:

@@ -83,9 +83,12 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     let mut program = command.find()?;
     if let Some(stay) = &stay {
         let bulk = warmup::program(&program);
+        let request = || bulk.iter().for_each(warmup::Opened::request);
         // A pid means nothing in another namespace.
-        server.filter(|_| !plan.isolation.pid).inspect(|&server| stay.send_away(server));
-        bulk.iter().for_each(warmup::Opened::request);
+        match server.filter(|_| !plan.isolation.pid) {
+            Some(server) => stay.beside(server, request),
+            None => request(),
+        }
     }
     drop(stay);
     for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| cut_off.is_some()) {

@@ -14,6 +14,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use crate::environment::{Program, SCRIPT_FOLDER};
 use crate::format::elf::{Contents, Elf};
 use crate::format::ld_cache::{self, Cache};
+use crate::host::libraries::system_directories;
 use crate::plan::MARKER;
 
 /// The most that the kernel reads for one piece of advice.
@@ -65,8 +66,11 @@ fn find_glibc(program: &Program) -> Option<PathBuf> {
     for name in folder.iter().flat_map(|folder| PROBES.map(|name| folder.join(name))).chain([PRELOAD_LIST.into()]) {
         let _ = name.symlink_metadata();
     }
-    let cache = fetch(ld_cache::PATH.as_ref())?.contents()?.read_some(0, SMALL_FILE).ok()?;
-    Cache::parse(&cache).ok()?.find(GLIBC.as_ref()).next().map(Path::to_owned)
+    let cached = || {
+        let cache = fetch(ld_cache::PATH.as_ref())?.contents()?.read_some(0, SMALL_FILE).ok()?;
+        Cache::parse(&cache).ok()?.find(GLIBC.as_ref()).next().map(Path::to_owned)
+    };
+    cached().or_else(|| system_directories().into_iter().map(|folder| folder.join(GLIBC)).find(|path| path.exists()))
 }
 
 /// Opens a file, and reads it whole if it is small.

@@ -13,7 +13,8 @@ pub struct Cpu(usize);
 
 /// Holds the thread on a CPU until it is dropped. Children inherit that, so nothing of the job's may start meanwhile.
 pub struct Stay {
-    cpu: Cpu,
+    one: CpuSet,
+    others: CpuSet,
     pub(super) allowed: CpuSet,
 }
 
@@ -24,17 +25,25 @@ impl Cpu {
 
     /// `None` if the thread may run only there, or not there at all.
     pub fn stay(self) -> Option<Stay> {
-        let (allowed, mut one) = (sched_getaffinity(THIS_THREAD).ok()?, CpuSet::new());
-        one.set(self.0).ok().filter(|()| allowed.is_set(self.0) == Ok(true) && allowed != one)?;
-        sched_setaffinity(THIS_THREAD, &one).ok().map(|()| Stay { cpu: self, allowed })
+        let allowed = sched_getaffinity(THIS_THREAD).ok()?;
+        let (mut one, mut others) = (CpuSet::new(), allowed);
+        one.set(self.0).and(others.unset(self.0)).ok().filter(|()| others != allowed && one != allowed)?;
+        sched_setaffinity(THIS_THREAD, &one).ok().map(|()| Stay { one, others, allowed })
     }
 }
 
 impl Stay {
-    /// Moves a server that was started during a stay on this CPU to the others, where it works beside the launcher.
-    pub fn send_away(&self, server: Pid) {
-        let mut others = self.allowed;
-        let _ = others.unset(self.cpu.0).and_then(|()| sched_setaffinity(server, &others));
+    /// Runs `work` with the server on the other CPUs, so that they work side by side. After a slow launch the server
+    /// has chosen its own CPUs, and is left alone.
+    pub fn beside(&self, server: Pid, work: impl FnOnce()) {
+        let replace = |old: &CpuSet, new: &CpuSet| {
+            sched_getaffinity(server).is_ok_and(|now| now == *old) && sched_setaffinity(server, new).is_ok()
+        };
+        let has_moved = replace(&self.one, &self.others);
+        work();
+        if has_moved {
+            replace(&self.others, &self.allowed);
+        }
     }
 }
 

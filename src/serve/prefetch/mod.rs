@@ -281,7 +281,7 @@ impl State {
             Operation::Read { .. } => {
                 if let Some(directory) = self.names.get_mut(&parent) {
                     directory.files_read += 1;
-                    if directory.files_read == SIBLING_READS && is_bold {
+                    if directory.files_read == SIBLING_READS {
                         self.forecast.guess(directory.place.step(Action::ReadSmallFiles));
                     }
                 }

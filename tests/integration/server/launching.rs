@@ -37,13 +37,17 @@ fn a_binding_that_a_script_of_the_image_makes_is_kept() {
 fn every_thread_of_the_server_gets_the_jobs_cpus_after_the_launch() {
     require!(Fixtures);
     let scratch = Scratch::new();
-    pack(&scratch, &[], &[]);
-    let paused = Paused::start(&scratch, "gpurun", "pause");
-    wait_until("the server has spread", || {
-        let mut threads = fs::read_dir(format!("/proc/{}/task", paused.server)).unwrap();
-        threads.all(|it| fs::read_to_string(it.unwrap().path().join("status")).unwrap().contains(&(own_cpus() + "\n")))
-    });
-    paused.resume().succeeds();
+    // The server does not wait for the end of a slow launch.
+    for script in ["", "sleep 0.2"] {
+        pack(&scratch, &[(".singularity.d/env/90-slow.sh", script.as_bytes())], &[]);
+        let paused = Paused::start(&scratch, "gpurun", "pause");
+        wait_until("the server has spread", || {
+            let mut threads = fs::read_dir(format!("/proc/{}/task", paused.server)).unwrap();
+            let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).unwrap();
+            threads.all(|thread| status(thread.unwrap()).contains(&(own_cpus() + "\n")))
+        });
+        paused.resume().succeeds();
+    }
 }
 
 #[test]
@@ -60,6 +64,19 @@ fn odd_files_among_those_that_are_read_ahead_do_not_hold_up_a_launch() {
     for program in ["/piped", "/bare", "/cut"] {
         scratch.gpurun(["image.sqfs", program]).run().exits(255).stderr_has(format!("cannot run {program}"));
     }
+}
+
+#[test]
+fn a_dynamic_program_finds_all_of_its_c_library_in_the_cache() {
+    require!(Part("bash"), Program("fincore"));
+    let scratch = Scratch::new();
+    // The root of a job that has not ended is the only way to its mount.
+    let script = r#"mkfifo gate up; gpurun "$1" bash -c 'echo >up; read -r _ <gate' & read -r _ <up
+        fincore -bno RES,SIZE "$(find /proc/$!/root/ -xdev -name libc.so.6)"; echo >gate; wait"#;
+    let outcome = scratch.bash(script).arg(tool("bash.sif")).run();
+    let sizes: Vec<u64> = outcome.succeeds().stdout.split_whitespace().map(|size| size.parse().unwrap()).collect();
+    let has_one_cpu = !own_cpus().contains(['-', ',']);
+    assert!(sizes[0] >= sizes[1] || has_one_cpu, "{sizes:?}");
 }
 
 #[test]

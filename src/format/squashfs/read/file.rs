@@ -102,6 +102,7 @@ impl Squashfs {
                 return Ok(block);
             }
             is_new = true;
+            self.blocks.set_frugal(false);
             self.superblock.codec.decompress(&self.source.read(position, length, DATA)?, block_size)
         })?;
         if is_new {

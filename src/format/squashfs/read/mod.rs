@@ -101,6 +101,7 @@ impl Squashfs {
     /// The first shelf stays.
     pub fn set_shelf(&self, shelf: Arc<dyn Shelf>) {
         self.shelf.get_or_init(|| shelf);
+        self.blocks.set_frugal(true);
     }
 
     fn shelved(&self, position: u64) -> Option<Vec<u8>> {
