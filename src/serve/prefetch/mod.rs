@@ -31,8 +31,9 @@ const MOST_FETCHERS: usize = 6;
 const SIBLING_READS: u32 = 4;
 const WALK_STEPS: u32 = 128;
 
-/// How long a fetcher without work holds on to the mount.
-const LINGERING: Duration = Duration::from_millis(2);
+/// A fetcher without work holds on to the mount for this many pauses, and looks after each whether the job is ending.
+const LINGERING_PAUSES: u32 = 8;
+const PAUSE: Duration = Duration::from_micros(250);
 /// With fewer fetchers than this, they compete with the job and its worker for CPUs.
 const IDLE_CORES: usize = 3;
 /// A job whose last misses, this many, were all deep in a stream does nothing but wait for it.
@@ -186,8 +187,8 @@ impl Prefetcher {
         let mut attached = None;
         loop {
             let (step, asker) = self.wait_for_step(&mut attached);
-            attached =
-                attached.filter(|_| fetcher::is_alive(asker)).or_else(|| Fetcher::attach(asker, device, layer).ok());
+            let attach = || Fetcher::attach(asker, device, layer).ok();
+            attached = if fetcher::is_alive(asker) { attached.or_else(attach) } else { None };
             let Some(fetcher) = &mut attached else {
                 let mut state = lock(&self.state);
                 state.unreachable = Some(asker);
@@ -215,9 +216,9 @@ impl Prefetcher {
         }
     }
 
-    /// Lets go of the mount if no step comes at once.
+    /// Lets go of the mount if no step comes soon.
     fn wait_for_step(&self, attached: &mut Option<Fetcher>) -> (Step, u32) {
-        let mut state = lock(&self.state);
+        let (mut state, mut pauses) = (lock(&self.state), 0);
         loop {
             if state.started - state.waiting <= state.wanted
                 && let Some(step) = state.forecast.next()
@@ -225,22 +226,29 @@ impl Prefetcher {
                 return (step, state.asker);
             }
             state.waiting += 1;
-            state = self.pause(state, attached);
+            pauses += 1;
+            state = self.pause(state, attached, pauses >= LINGERING_PAUSES);
             state.waiting -= 1;
         }
     }
 
-    fn pause<'a>(&'a self, state: MutexGuard<'a, State>, attached: &mut Option<Fetcher>) -> MutexGuard<'a, State> {
+    fn pause<'a>(
+        &'a self,
+        state: MutexGuard<'a, State>,
+        attached: &mut Option<Fetcher>,
+        is_last: bool,
+    ) -> MutexGuard<'a, State> {
         if attached.is_none() {
             return self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
-        let (state, waited) = self.work.wait_timeout(state, LINGERING).unwrap_or_else(PoisonError::into_inner);
+        let (state, waited) = self.work.wait_timeout(state, PAUSE).unwrap_or_else(PoisonError::into_inner);
         if !waited.timed_out() {
             return state;
         }
+        let asker = state.asker;
         // Closing a file may need an answer from a worker, which needs the lock.
         drop(state);
-        *attached = None;
+        attached.take_if(|_| is_last || !fetcher::is_alive(asker));
         lock(&self.state)
     }
 }
