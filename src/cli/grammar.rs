@@ -58,6 +58,8 @@ pub fn root(persona: Persona, switches: Switches, scope: Scope) -> Command {
     }
 }
 
+type AddArguments<'a> = &'a dyn Fn(Command) -> Command;
+
 fn verbs(switches: Switches, scope: Scope) -> Vec<Command> {
     let launch = |verb: Command, names| launch_arguments(verb, names, switches, scope);
     let start = |name, about| {
@@ -73,7 +75,7 @@ fn verbs(switches: Switches, scope: Scope) -> Vec<Command> {
             arguments::<instance::Stop>(Command::new("stop").about("Stop instances")),
         ])
     };
-    let table: [(&str, &str, &dyn Fn(Command) -> Command); 16] = [
+    let table: [(&str, &str, AddArguments); 16] = [
         ("exec", "Run a command in an image", &|verb| launch(verb, "IMAGE COMMAND")),
         ("run", "Run an image's runscript", &|verb| launch(verb, "IMAGE [ARGUMENT]")),
         ("shell", "Start a shell in an image", &|verb| launch(verb, "IMAGE [ARGUMENT]")),
