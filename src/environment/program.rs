@@ -42,11 +42,11 @@ impl Program {
     }
 
     /// Replaces this process, and returns only the reason why it could not.
-    pub fn exec(self) -> anyhow::Error {
+    pub fn exec(mut self) -> anyhow::Error {
         let variables: Vec<_> =
-            self.variables.into_iter().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+            self.variables.drain(..).map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
         let errno = shell::execute(&self.path, &self.arguments, &variables);
-        let path = Path::new(OsStr::from_bytes(&self.path));
+        let path = self.path();
         anyhow!("cannot run {}: {}", path.display(), explain_exec(path, errno))
     }
 }

@@ -1,6 +1,5 @@
 //! The node's NVIDIA GPUs, from their device nodes and procfs. Nothing here enters the driver.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -64,10 +63,9 @@ pub fn has_uncounted() -> bool {
 
 /// Everything under `/dev` that belongs to the driver.
 pub fn nodes() -> Vec<PathBuf> {
-    let names = std::fs::read_dir("/dev").into_iter().flatten().flatten().map(|entry| entry.file_name());
     let is_ours =
-        |name: &OsString| name.as_encoded_bytes().starts_with(b"nvidia") || *name == WSL_NODE["/dev/".len()..];
-    let mut nodes: Vec<PathBuf> = names.filter(is_ours).map(|name| Path::new("/dev").join(name)).collect();
+        |path: &PathBuf| path.to_str().is_some_and(|path| path.starts_with("/dev/nvidia") || path == WSL_NODE);
+    let mut nodes: Vec<PathBuf> = entries("/dev").filter(is_ours).collect();
     nodes.sort();
     nodes
 }

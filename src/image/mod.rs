@@ -79,8 +79,7 @@ impl Image {
     }
 
     fn of_volumes(root: Volume, overlays: &[Volume]) -> Result<Image> {
-        let (path, squashfs) = (root.path.clone(), root.squashfs()?);
-        let tree = squashfs.clone().map_or_else(|| root.tree(), |squashfs| Ok(squashfs as _))?;
+        let (path, (tree, squashfs)) = (root.path.clone(), root.open()?);
         let (file, oci_config, declared_architecture) = (None, None, None);
         let mut image =
             Image { path, root, overlays: Vec::new(), tree, squashfs, file, oci_config, declared_architecture };

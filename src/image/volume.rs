@@ -32,6 +32,9 @@ pub enum Storage {
     Ext(Region),
 }
 
+/// A tree, and the same reader by its own type if it is a SquashFS.
+type OpenTree = (Arc<dyn Tree>, Option<Arc<Squashfs>>);
+
 impl Volume {
     /// The layers that `--overlay PATH` names, lowest first.
     pub fn open_overlay(path: &Path) -> Result<Vec<Volume>> {
@@ -80,23 +83,22 @@ impl Volume {
         }
     }
 
-    /// The reader of a SquashFS. Other volumes have only a [`Volume::tree`].
-    pub fn squashfs(&self) -> Result<Option<Arc<Squashfs>>> {
-        let Storage::Squashfs(region) = &self.storage else { return Ok(None) };
-        self.open_squashfs(region).map(Some)
-    }
-
-    fn open_squashfs(&self, region: &Region) -> Result<Arc<Squashfs>> {
-        Squashfs::open(region.clone()).map(Arc::new).map_err(|error| mistakes::damaged(&self.path, error))
-    }
-
     pub fn tree(&self) -> Result<Arc<dyn Tree>> {
+        Ok(self.open()?.0)
+    }
+
+    pub fn open(&self) -> Result<OpenTree> {
         let path = &self.path;
         let damaged = |error| mistakes::damaged(path, error);
         Ok(match &self.storage {
-            Storage::Directory => Arc::new(Directory::open(path).map_err(|error| mistakes::unopened(path, &error))?),
-            Storage::Squashfs(region) => self.open_squashfs(region)?,
-            Storage::Ext(region) => Arc::new(Ext::open(region.clone()).map_err(damaged)?),
+            Storage::Directory => {
+                (Arc::new(Directory::open(path).map_err(|error| mistakes::unopened(path, &error))?), None)
+            }
+            Storage::Squashfs(region) => {
+                let squashfs = Arc::new(Squashfs::open(region.clone()).map_err(damaged)?);
+                (squashfs.clone(), Some(squashfs))
+            }
+            Storage::Ext(region) => (Arc::new(Ext::open(region.clone()).map_err(damaged)?), None),
         })
     }
 

@@ -16,9 +16,8 @@ use crate::format::elf::{Contents, Elf};
 use crate::format::ld_cache::{self, Cache};
 use crate::host::libraries::system_directories;
 use crate::plan::MARKER;
+use crate::serve::PART_SIZE;
 
-/// The most that the kernel reads for one piece of advice.
-const PART_SIZE: u64 = 128 << 10;
 /// A job uses nearly all of a file up to this size.
 const SMALL_FILE: u64 = 256 << 10;
 /// A larger one holds debugging information.

@@ -28,6 +28,7 @@ use nix::mount::{MsFlags, mount};
 use nix::unistd::{Pid, getegid, geteuid};
 
 pub use self::cpu::{Cpu, Stay};
+pub use self::prefetch::PART_SIZE;
 use self::process::Assignment;
 pub use self::reader::Reader;
 pub use self::stubs::Stub;

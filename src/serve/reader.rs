@@ -27,28 +27,30 @@ pub struct Reader {
 
 impl Reader {
     pub fn open(volume: &Volume, settings: &SpeedSettings) -> Result<Reader> {
-        if let Some(squashfs) = volume.squashfs()? {
-            return Ok(Reader::of_squashfs(volume, squashfs, settings));
-        }
-        let identity = identity(volume, settings);
-        Ok(Reader { volume: volume.clone(), tree: volume.tree()?, squashfs: None, identity, shelf: None })
+        let (tree, squashfs) = volume.open()?;
+        Ok(Reader::new(volume, tree, squashfs, settings))
     }
 
     /// The reader behind the image's own tree, if its root is a SquashFS.
     pub fn of_root(image: &Image, settings: &SpeedSettings) -> Option<Reader> {
-        Some(Reader::of_squashfs(&image.root, image.squashfs.clone()?, settings))
+        let squashfs = image.squashfs.clone()?;
+        Some(Reader::new(&image.root, squashfs.clone(), Some(squashfs), settings))
     }
 
     /// Only blocks that are read from now on reach the shelf, so none is older than the identity that names it.
-    fn of_squashfs(volume: &Volume, squashfs: Arc<Squashfs>, settings: &SpeedSettings) -> Reader {
-        let identity = identity(volume, settings);
-        let shelf = identity.as_ref().map(|identity| Arc::new(DiskShelf::new(settings, identity, size(volume))));
-        shelf.iter().for_each(|shelf| squashfs.set_shelf(shelf.clone()));
-        Reader { volume: volume.clone(), tree: squashfs.clone(), squashfs: Some(squashfs), identity, shelf }
+    fn new(volume: &Volume, tree: Arc<dyn Tree>, squashfs: Option<Arc<Squashfs>>, settings: &SpeedSettings) -> Reader {
+        let identity = settings.learns().then(|| volume.identity()).flatten();
+        let mut reader = Reader { volume: volume.clone(), tree, squashfs, identity, shelf: None };
+        if let (Some(squashfs), Some(identity)) = (&reader.squashfs, &reader.identity) {
+            let shelf = Arc::new(DiskShelf::new(settings, identity, reader.size()));
+            squashfs.set_shelf(shelf.clone());
+            reader.shelf = Some(shelf);
+        }
+        reader
     }
 
     pub(super) fn size(&self) -> u64 {
-        size(&self.volume)
+        self.volume.region().map_or(0, |region| region.length)
     }
 
     /// All that reading uses.
@@ -56,12 +58,4 @@ impl Reader {
         let image = self.volume.region().map(|region| region.file.as_raw_fd());
         image.into_iter().chain(self.shelf.as_ref().and_then(|shelf| shelf.descriptor()))
     }
-}
-
-fn identity(volume: &Volume, settings: &SpeedSettings) -> Option<String> {
-    settings.learns().then(|| volume.identity()).flatten()
-}
-
-fn size(volume: &Volume) -> u64 {
-    volume.region().map_or(0, |region| region.length)
 }

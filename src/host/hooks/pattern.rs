@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use crate::host::allocation::Variables;
+use crate::host::entries;
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
@@ -73,10 +74,9 @@ fn glob(pattern: &str) -> Option<Vec<PathBuf>> {
     if folder.contains(WILDCARDS) || name.contains("**") {
         return Some(glob::glob(pattern).ok()?.flatten().collect());
     }
-    let (wanted, entries) = (glob::Pattern::new(name).ok()?, std::fs::read_dir(folder).ok()?);
-    let matching =
-        entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(|name| wanted.matches(name)));
-    let mut paths: Vec<PathBuf> = matching.map(|entry| entry.path()).collect();
+    let wanted = glob::Pattern::new(name).ok()?;
+    let is_wanted = |path: &PathBuf| path.file_name().and_then(OsStr::to_str).is_some_and(|name| wanted.matches(name));
+    let mut paths: Vec<PathBuf> = entries(folder).filter(is_wanted).collect();
     paths.sort();
     Some(paths)
 }

@@ -68,15 +68,14 @@ fn odd_files_among_those_that_are_read_ahead_do_not_hold_up_a_launch() {
 
 #[test]
 fn a_dynamic_program_finds_all_of_its_c_library_in_the_cache() {
-    require!(Part("bash"), Program("fincore"));
+    require!(Part("bash"), Program("fincore"), TwoCpus);
     let scratch = Scratch::new();
     // The root of a job that has not ended is the only way to its mount.
     let script = r#"mkfifo gate up; gpurun "$1" bash -c 'echo >up; read -r _ <gate' & read -r _ <up
         fincore -bno RES,SIZE "$(find /proc/$!/root/ -xdev -name libc.so.6)"; echo >gate; wait"#;
     let outcome = scratch.bash(script).arg(tool("bash.sif")).run();
     let sizes: Vec<u64> = outcome.succeeds().stdout.split_whitespace().map(|size| size.parse().unwrap()).collect();
-    let has_one_cpu = !own_cpus().contains(['-', ',']);
-    assert!(sizes[0] >= sizes[1] || has_one_cpu, "{sizes:?}");
+    assert!(sizes[0] >= sizes[1], "{sizes:?}");
 }
 
 #[test]

@@ -13,6 +13,7 @@ pub enum Need {
     /// `$IMG`, and `Scratch::busybox_root`.
     Fixtures,
     Apptainer,
+    TwoCpus,
     /// Root, Slurm's daemons and `cluster.sif`.
     Slurm,
     /// The cgroup v1 controllers with which Slurm tracks jobs and denies devices.
@@ -29,6 +30,7 @@ impl Need {
             Need::Root => is_root(),
             Need::Fixtures => Need::Part("fixtures").is_met(),
             Need::Apptainer => Need::Part("apptainer").is_met(),
+            Need::TwoCpus => std::thread::available_parallelism().is_ok_and(|count| count.get() > 1),
             Need::Slurm => {
                 [Need::Root, Need::Program("slurmctld"), Need::Part("cluster")].into_iter().all(Need::is_met)
             }
