@@ -1,6 +1,7 @@
 //! Serves image file systems over FUSE, from a process of its own.
 
 mod answers;
+mod census;
 mod complaint;
 mod cpu;
 mod lifetime;
@@ -9,6 +10,7 @@ mod prefetch;
 mod process;
 mod protocol;
 mod reader;
+mod resident;
 mod resources;
 mod session;
 mod shelf;

@@ -10,6 +10,7 @@ use nix::sched::CpuSet;
 use nix::unistd::{getegid, geteuid};
 
 use super::answers::Filesystem;
+use super::census::Census;
 use super::lifetime::{self, Hold};
 use super::prefetch::Prefetcher;
 use super::session::{Helpers, Session};
@@ -24,6 +25,10 @@ const SLOW_STORAGE_GRACE: Duration = Duration::from_millis(300);
 
 /// How often a busy server saves its profile.
 const SAVING_INTERVAL: Duration = Duration::from_millis(200);
+
+/// For how long after its last request a job is watched, to free the kernel's cache beside its exit. For a longer job
+/// that saves less than a hundredth.
+const EXIT_WATCH: Duration = Duration::from_secs(10);
 
 /// An export, with what the launcher has given it.
 pub struct Assignment {
@@ -62,6 +67,7 @@ pub fn run(
 ) -> u8 {
     let launching = Hold::new();
     resources::withhold(withheld);
+    resources::set_has_ranks(companion.is_some());
     drop_capabilities();
     resources::lift_soft_limits();
     memory::keep_freed();
@@ -123,21 +129,44 @@ fn start_companion(Companion { run, .. }: Companion) {
 }
 
 fn keep_house(sessions: &[Arc<Session>]) -> ! {
-    let mut saved = Instant::now();
+    let (mut saved, mut has_rested, mut census) = (Instant::now(), false, Census::NotTaken);
     lifetime::watch(|quiet| {
         resources::spread();
-        let is_slow = sessions.iter().any(|session| session.is_on_slow_storage());
-        let rests = quiet > if is_slow { SLOW_STORAGE_GRACE } else { Duration::ZERO };
-        if rests {
-            sessions.iter().for_each(|session| session.rest());
-            memory::return_freed();
+        has_rested &= !quiet.is_zero();
+        if !has_rested {
+            has_rested = rest_and_save(sessions, quiet, &mut saved);
         }
-        if !quiet.is_zero() || saved.elapsed() >= SAVING_INTERVAL {
-            sessions.iter().flat_map(|session| &session.helpers.prefetcher).for_each(|prefetcher| prefetcher.save());
-            saved = Instant::now();
-        }
-        !rests
+        let is_watching = quiet < EXIT_WATCH && watch_exit(sessions, &mut census);
+        is_watching || !has_rested
     })
+}
+
+/// Returns whether the sessions have rested.
+fn rest_and_save(sessions: &[Arc<Session>], quiet: Duration, saved: &mut Instant) -> bool {
+    let is_slow = sessions.iter().any(|session| session.is_on_slow_storage());
+    let rests = quiet > if is_slow { SLOW_STORAGE_GRACE } else { Duration::ZERO };
+    if rests {
+        sessions.iter().for_each(|session| session.rest());
+        memory::return_freed();
+    }
+    if !quiet.is_zero() || saved.elapsed() >= SAVING_INTERVAL {
+        sessions.iter().flat_map(|session| &session.helpers.prefetcher).for_each(|prefetcher| prefetcher.save());
+        *saved = Instant::now();
+    }
+    rests
+}
+
+/// Frees the kernel's cache once the job is exiting, unless a rank may still come. Returns whether to look again.
+fn watch_exit(sessions: &[Arc<Session>], census: &mut Census) -> bool {
+    let is_much = || sessions.iter().any(|session| session.resident.is_much());
+    if census.is_over() || resources::has_ranks() || !is_much() || resources::cpus() == 1 {
+        return false;
+    }
+    *census = census.next();
+    if *census == Census::Ended {
+        sessions.iter().for_each(|session| session.evict());
+    }
+    !census.is_over()
 }
 
 /// Under `--fakeroot` the job has capabilities in its namespace, and the server cannot reach the job's standard error

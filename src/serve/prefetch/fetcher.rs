@@ -38,12 +38,6 @@ pub fn isolate(kept: &[RawFd]) -> io::Result<()> {
     Ok(())
 }
 
-/// This link goes as a process starts to free its memory, which leaves a fetcher time to let go of the mount. If it
-/// were the last to hold it, the server would end after the job, and Slurm would wait a second for that.
-pub fn is_alive(thread: u32) -> bool {
-    fs::read_link(format!("/proc/{thread}/exe")).is_ok()
-}
-
 struct OpenFile {
     file: File,
     number: u64,

@@ -13,6 +13,10 @@ use super::step::{Action, Place, QuickHash, Step};
 const REPLAY_WINDOW: RangeInclusive<usize> = 16..=4096;
 /// A job may skip this many steps of a profile and still be following it.
 const REPLAY_GAP: usize = 32;
+/// The server hears only of misses. So the far half of a window of this many steps or more leaves about `MARKERS` out,
+/// and the job's miss on one calls for the next window while the fetchers are still ahead.
+const MARKED_WINDOW: usize = 256;
+const MARKERS: usize = 8;
 /// Guesses that wait behind this many newer ones are out of date.
 const MOST_GUESSES: usize = 1024;
 /// A stretch of this many parts is a stream. Loading a library seldom makes one.
@@ -27,12 +31,14 @@ pub struct Boldness {
     /// The length of a stretch is divided by this to give the parts to fetch beyond it.
     pub divisor: u32,
     pub farthest: u32,
+    /// The steps of a profile to replay before a missed one. It lists guesses as they were made, not as they were used.
+    pub hindsight: usize,
 }
 
 /// A wrong guess takes CPU time from the job.
-pub const CAUTIOUS: Boldness = Boldness { radius: 0, divisor: 2, farthest: 32 };
+pub const CAUTIOUS: Boldness = Boldness { radius: 0, divisor: 2, farthest: 32, hindsight: 0 };
 /// Cores are idle, or the job waits on the network.
-pub const BOLD: Boldness = Boldness { radius: 2, divisor: 2, farthest: 48 };
+pub const BOLD: Boldness = Boldness { radius: 2, divisor: 2, farthest: 48, hindsight: REPLAY_GAP };
 
 #[derive(Default)]
 pub struct Forecast {
@@ -73,7 +79,7 @@ impl Forecast {
         self.positions = self.steps.iter().map(Step::key).zip(0..).collect();
         (self.known, self.saved) = (self.steps.len(), self.steps.len());
         for step in early {
-            self.follow_profile(&step);
+            self.follow_profile(&step, CAUTIOUS);
             self.record(step);
         }
     }
@@ -84,13 +90,18 @@ impl Forecast {
     }
 
     /// Queues what came after a step last time. Returns whether the profile has the step.
-    pub fn follow_profile(&mut self, missed: &Step) -> bool {
+    pub fn follow_profile(&mut self, missed: &Step, boldness: Boldness) -> bool {
         let Some(&position) = self.positions.get(&missed.key()).filter(|&&position| position < self.known) else {
             return false;
         };
         let behind = self.steps[..position].iter().rev().map(|step| self.covered.contains(&step.key()));
         let window = (2 * stretch(behind, REPLAY_GAP, REPLAY_WINDOW.end() / 2)).max(*REPLAY_WINDOW.start());
-        for index in position + 1..self.known.min(position + 1 + window) {
+        let spacing = (window / 2 / MARKERS).next_power_of_two();
+        let is_marker =
+            |index: usize| window >= MARKED_WINDOW && index > position + window / 2 && index.is_multiple_of(spacing);
+        let before = (position.saturating_sub(boldness.hindsight)..position).rev();
+        let after = (position + 1..self.known.min(position + 1 + window)).filter(|&index| !is_marker(index));
+        for index in before.chain(after) {
             if self.cover(self.steps[index].key()) {
                 self.replays.push_back(self.steps[index].clone());
             }
@@ -100,7 +111,7 @@ impl Forecast {
 
     /// Queues the parts beyond a stretch of a file that the job is moving along, up or down.
     pub fn follow_file(&mut self, file: &Place, missed: RangeInclusive<u32>, part_count: u32, boldness: Boldness) {
-        let Boldness { radius, divisor, farthest } = boldness;
+        let Boldness { radius, divisor, farthest, .. } = boldness;
         let (below, above) = ((0..*missed.start()).rev(), missed.end().saturating_add(1)..part_count);
         let reach = |from: &mut dyn Iterator<Item = u32>| {
             let covered = from.map(|part| self.covered.contains(&file.key(Action::Read { part })));
@@ -194,7 +205,7 @@ mod tests {
         for part in parts {
             if !fetched.contains(&read(part).action) {
                 misses += 1;
-                if !forecast.follow_profile(&read(part)) {
+                if !forecast.follow_profile(&read(part), boldness) {
                     forecast.follow_file(&read(part).place, part..=part, 100_000, boldness);
                 }
                 forecast.record(read(part));
@@ -239,7 +250,29 @@ mod tests {
     #[test]
     fn a_job_that_follows_its_profile_misses_a_handful_of_steps() {
         let (misses, _) = play(&mut with_profile(), scattered(2000), CAUTIOUS);
-        assert!(misses <= 7, "{misses}");
+        assert!(misses <= 10, "{misses}");
+    }
+
+    #[test]
+    fn replay_stays_well_ahead_of_a_job_that_has_followed_it_for_long() {
+        let (mut forecast, mut fetched, mut misses) = (with_profile(), HashSet::new(), 0);
+        for (index, part) in scattered(1500).enumerate() {
+            if !fetched.contains(&read(part).action) {
+                let lead = scattered(2000).skip(index).filter(|&part| fetched.contains(&read(part).action)).count();
+                assert!(index < MARKED_WINDOW || lead > index / 4, "{lead} steps ahead at {index}");
+                misses += usize::from(index >= MARKED_WINDOW);
+                forecast.follow_profile(&read(part), CAUTIOUS);
+                forecast.record(read(part));
+                fetched.extend(std::iter::from_fn(|| forecast.next()).map(|step| step.action));
+            }
+        }
+        assert!(misses > 0);
+    }
+
+    #[test]
+    fn a_job_that_takes_a_profile_backwards_is_served_where_cpus_are_idle() {
+        let (misses, _) = play(&mut with_profile(), (0..300).rev().map(|index| index * 50), BOLD);
+        assert!(misses <= 10, "{misses}");
     }
 
     #[test]

@@ -19,6 +19,7 @@ use self::forecast::{BOLD, CAUTIOUS, Forecast};
 use self::profile::ProfileFile;
 pub use self::step::PART_SIZE;
 use self::step::{Action, Place, QuickHash, Step};
+use super::census::is_alive;
 use super::protocol::{self, Node, Operation, ROOT, Request};
 use super::{Reader, lock, resources};
 use crate::format::tree::Kind;
@@ -33,6 +34,7 @@ const SIBLING_READS: u32 = 4;
 const WALK_STEPS: u32 = 128;
 
 /// A fetcher without work holds on to the mount for this many pauses, and looks after each whether the job is ending.
+/// If it were the last to hold it, the server would end after the job, and Slurm would wait a second for that.
 const LINGERING_PAUSES: u32 = 8;
 const PAUSE: Duration = Duration::from_micros(250);
 /// With fewer fetchers than this, they compete with the job and its worker for CPUs.
@@ -102,6 +104,11 @@ impl Prefetcher {
 
     pub fn is_fetcher(&self, thread: u32) -> bool {
         lock(&self.state).fetchers.contains(&thread)
+    }
+
+    pub fn is_at_work(&self) -> bool {
+        let state = lock(&self.state);
+        state.started > state.waiting
     }
 
     /// Learns the path of a node, which later requests give only by number.
@@ -189,7 +196,7 @@ impl Prefetcher {
         loop {
             let (step, asker) = self.wait_for_step(&mut attached);
             let attach = || Fetcher::attach(asker, device, layer).ok();
-            attached = if fetcher::is_alive(asker) { attached.or_else(attach) } else { None };
+            attached = if is_alive(asker) { attached.or_else(attach) } else { None };
             let Some(fetcher) = &mut attached else {
                 let mut state = lock(&self.state);
                 state.unreachable = Some(asker);
@@ -249,7 +256,7 @@ impl Prefetcher {
         let asker = state.asker;
         // Closing a file may need an answer from a worker, which needs the lock.
         drop(state);
-        attached.take_if(|_| is_last || !fetcher::is_alive(asker));
+        attached.take_if(|_| is_last || !is_alive(asker));
         lock(&self.state)
     }
 }
@@ -265,19 +272,16 @@ impl State {
         if is_walking && !is_bold {
             return;
         }
-        let is_known = missed.iter().all(|step| self.forecast.follow_profile(step));
+        let boldness = if is_bold { BOLD } else { CAUTIOUS };
+        let is_known = missed.iter().all(|step| self.forecast.follow_profile(step, boldness));
         let Name { place, parent, size, .. } = &self.names[&request.node];
         let (place, parent, size) = (place.clone(), *parent, *size);
         match request.operation {
-            _ if is_known => {}
             Operation::Read { offset, size: length } if size > PART_SIZE => {
                 let (end, part) = (size.min(offset + u64::from(length)), |offset: u64| (offset / PART_SIZE) as u32);
-                self.forecast.follow_file(
-                    &place,
-                    part(offset)..=part(end - 1),
-                    part(size - 1) + 1,
-                    if is_bold { BOLD } else { CAUTIOUS },
-                );
+                if !is_known {
+                    self.forecast.follow_file(&place, part(offset)..=part(end - 1), part(size - 1) + 1, boldness);
+                }
                 for step in missed {
                     let Action::Read { part } = step.action else { continue };
                     let start = u64::from(part) * PART_SIZE;
@@ -287,6 +291,7 @@ impl State {
                     }
                 }
             }
+            _ if is_known => {}
             Operation::Read { .. } => {
                 if let Some(directory) = self.names.get_mut(&parent) {
                     directory.files_read += 1;

@@ -1,6 +1,7 @@
 //! The SquashFS reader and the image server.
 
 mod damage;
+mod ending;
 mod files;
 mod launching;
 mod learning;
