@@ -105,9 +105,7 @@ impl Session {
             let is_over = || !is_launching || self.is_on_slow_storage() || !self.awaits_request(began + LAUNCH_TIME);
             after_launch.take_if(|_| is_over()).into_iter().for_each(|call| call());
             if !is_launching {
-                // Each worker at work has a fetcher or a thread of the job beside it.
-                let has_idle_cpus = 2 * others_working + AMPLE_CPUS <= resources::cpus() && !resources::has_ranks();
-                if has_idle_cpus && PATIENCE.is_left() {
+                if self.may_stay_awake(others_working) {
                     spin.wait_patiently(&PATIENCE, || self.has_request());
                 } else if !was_slow && others_working + 1 < resources::cpus() {
                     spin.wait(|| self.has_request());
@@ -134,6 +132,13 @@ impl Session {
                 others_working = self.pool.listen(true);
             }
         }
+    }
+
+    /// Settings that forbid prefetching forbid this other use of idle CPUs too.
+    fn may_stay_awake(&self, others_working: usize) -> bool {
+        // Each worker at work has a fetcher or a thread of the job beside it.
+        let has_idle_cpus = 2 * others_working + AMPLE_CPUS <= resources::cpus() && !resources::has_ranks();
+        has_idle_cpus && self.helpers.prefetcher.is_some() && PATIENCE.is_left()
     }
 
     fn has_request(&self) -> bool {
