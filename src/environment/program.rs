@@ -9,6 +9,7 @@ use anyhow::{Result, anyhow};
 use nix::errno::Errno;
 
 use super::{DEFAULT_PATH, Variables};
+use crate::format::shebang::{self, Shebang};
 use crate::shell::{self, Bytes, NotRunnable, find_program};
 
 /// A command whose program is still to be found.
@@ -79,12 +80,10 @@ fn explain_lookup(name: &[u8], search_path: &[u8], cause: NotRunnable) -> anyhow
 
 fn explain_exec(path: &Path, errno: Errno) -> String {
     let mut start = Vec::new();
-    let _ = std::fs::File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
-    let first_line = start.strip_prefix(b"#!").and_then(|rest| rest.split(|&byte| byte == b'\n').next());
-    let interpreter =
-        first_line.map(|line| String::from_utf8_lossy(line.trim_ascii()).split(' ').next().unwrap_or("").to_owned());
-    match (errno, interpreter) {
-        (Errno::ENOENT, _) if first_line.is_some_and(|line| line.ends_with(b"\r")) => {
+    let _ = std::fs::File::open(path).and_then(|file| file.take(shebang::LONGEST).read_to_end(&mut start));
+    let first_line = Shebang::parse(&start);
+    match (errno, first_line.and_then(Shebang::interpreter).map(Path::display)) {
+        (Errno::ENOENT, _) if first_line.is_some_and(Shebang::ends_in_carriage_return) => {
             "its first line ends in a carriage return\nhint: convert its line endings with dos2unix".into()
         }
         (Errno::ENOENT, Some(interpreter)) => {

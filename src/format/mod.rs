@@ -7,6 +7,7 @@ pub mod fatbin;
 pub mod fields;
 pub mod ld_cache;
 pub mod region;
+pub mod shebang;
 pub mod sif;
 pub mod squashfs;
 pub mod text;

@@ -3,7 +3,6 @@
 //! The job must start with all of its CPUs, and would then fetch its loader and C library one page fault at a time.
 //! Nothing here can fail a launch: what is missed is read when the job asks for it.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -14,6 +13,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use crate::environment::{Program, SCRIPT_FOLDER};
 use crate::format::elf::{Contents, Elf};
 use crate::format::ld_cache::{self, Cache};
+use crate::format::shebang::{self, Shebang};
 use crate::host::libraries::system_directories;
 use crate::plan::MARKER;
 use crate::serve::PART_SIZE;
@@ -23,8 +23,6 @@ const SMALL_FILE: u64 = 256 << 10;
 /// A larger one holds debugging information.
 const LARGEST_C_LIBRARY: u64 = 3 << 20;
 const MOST_SCRIPTS: usize = 64;
-/// The kernel reads no more of a `#!` line.
-const LONGEST_FIRST_LINE: u64 = 256;
 
 const GLIBC: &str = "libc.so.6";
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
@@ -112,8 +110,7 @@ impl Opened {
     }
 
     fn script_interpreter(&self) -> Option<PathBuf> {
-        let start = self.contents()?.read_some(0, LONGEST_FIRST_LINE).ok()?;
-        let name = start.strip_prefix(b"#!")?.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
-        Some(OsStr::from_bytes(name).into())
+        let start = self.contents()?.read_some(0, shebang::LONGEST).ok()?;
+        Shebang::parse(&start)?.interpreter().map(Path::to_owned)
     }
 }

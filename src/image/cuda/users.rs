@@ -18,6 +18,7 @@ use super::variables::Variables;
 use super::{CompilerKind, Depth, Facts, Remark, Toolkit, User, UserKind, drivers, libraries, others};
 use crate::format::elf::Contents;
 use crate::format::fatbin::Version;
+use crate::format::shebang::{self, Shebang};
 use crate::image::Image;
 
 const DEFAULT_TOOLKIT: &str = "/usr/local/cuda";
@@ -147,15 +148,13 @@ impl<'a> Inspector<'a> {
         if LAUNCHERS.contains(&name_of(&path)) {
             return Command::Launcher(path);
         }
-        let start = self.files.contents(&file).and_then(|contents| contents.read_some(0, 256).ok()).unwrap_or_default();
-        if !start.starts_with(b"#!") && name_of(&path).ends_with(".py") {
+        let start = self.files.contents(&file).and_then(|contents| contents.read_some(0, shebang::LONGEST).ok());
+        let line = start.as_deref().and_then(Shebang::parse);
+        if line.is_none() && name_of(&path).ends_with(".py") {
             return self.default_python().map_or(Command::Launcher(path), |prefix| Command::Python { prefix });
         }
-        let Some(line) = start.strip_prefix(b"#!").and_then(|rest| rest.split(|&byte| byte == b'\n').next()) else {
-            return Command::Binary(file.path);
-        };
-        let mut words = line.split(u8::is_ascii_whitespace).map(OsStr::from_bytes);
-        let interpreter = words.find(|word| is_python(Path::new(word))).and_then(|word| self.find_program(word));
+        let Some(line) = line else { return Command::Binary(file.path) };
+        let interpreter = line.words().find(|word| is_python(Path::new(word))).and_then(|word| self.find_program(word));
         interpreter.map_or(Command::Launcher(path), |(path, _)| python(&path))
     }
 
