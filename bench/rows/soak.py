@@ -81,7 +81,8 @@ def mounts() -> set[str]:
 def files(node: Node) -> set[str]:
     paths = [*node.work.rglob("*"), *(path for folder in SHARED_FOLDERS for path in folder.iterdir())]
     # Whether any launch lasts long enough to save the image's profile is a matter of chance.
-    profiles = {path for profile in node.work.glob("cache/**/profiles/*.v1") for path in (profile, *profile.parents)}
+    kept = node.work / "cache/gpurun/learnt/profiles"
+    profiles = {kept, *kept.parents, *kept.glob("*.v1")}
     owned = (path for path in paths if os.path.lexists(path) and path.lstat().st_uid == node.account.pw_uid)
     return {str(path) for path in owned if path not in profiles}
 
