@@ -39,7 +39,7 @@ print(seconds_per_step(500))
 def first_step(node: Node) -> Iterator[Result]:
     node.require_gpu()
     warm(node.require(node.image))
-    figures = interleave(node, runtimes.everyone(node, [node.python, "-c", ON_THE_GPU]), 3)
+    figures = interleave(node, runtimes.everyone(node, [node.python, "-c", ON_THE_GPU]), 7)
     yield from per_launch("First training step", figures, TimesBareMetal(1.5), TimesBareMetal(1.1), chart=True)
 
 

@@ -21,7 +21,7 @@ def launch(node: Node) -> Iterator[Result]:
 
 def import_torch(node: Node) -> Iterator[Result]:
     warm(node.require(node.image))
-    figures = interleave(node, runtimes.everyone(node, [node.python, "-c", "import torch"]), 3)
+    figures = interleave(node, runtimes.everyone(node, [node.python, "-c", "import torch"]), 7)
     yield from per_launch("`import torch`", figures, TimesBareMetal(2.0), TimesBareMetal(1.3), chart=True)
 
 
