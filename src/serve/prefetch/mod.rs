@@ -142,6 +142,7 @@ impl Prefetcher {
                 if wanted > 0 && state.unreachable != Some(request.asker) {
                     state.predict(request, &steps, wanted >= IDLE_CORES);
                     // Then the job's own CPU is free to decompress too, and none is free to fill the node cache.
+                    // At other times a fetcher without a CPU would often be the last to hold the mount.
                     let is_starved = state.stream_misses >= STREAM_MISSES && wanted < IDLE_CORES;
                     self.reader.shelf.iter().for_each(|shelf| shelf.set_sparing(is_starved));
                     state.wanted = wanted + usize::from(is_starved);
