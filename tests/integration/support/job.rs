@@ -125,6 +125,8 @@ impl<'a> Job<'a> {
     fn command(&self) -> Command {
         let mut command = Command::new("/usr/bin/env");
         command.env_clear().envs(self.scratch.variables());
+        // `nohup` and a shell's `&` leave these ignored, and a job would inherit that.
+        command.arg("--default-signal=HUP,INT,QUIT");
         if let Runner::Account { prelude } = &self.runner
             && is_root()
         {
