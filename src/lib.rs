@@ -3,21 +3,18 @@
 //! A launch flows one way: `cli -> request -> image -> host -> verdict -> plan -> launch`.
 #![doc(hidden)]
 
+pub mod build;
 pub mod cli;
-pub mod commands;
-pub mod definition;
-pub mod environment;
+pub mod cuda;
 pub mod format;
 pub mod host;
 pub mod image;
 pub mod launch;
-pub mod message;
-pub mod overlay;
 pub mod plan;
+pub mod pull;
+pub mod report;
 pub mod request;
 pub mod serve;
 pub mod shell;
-pub mod store;
 #[allow(unsafe_code)]
 pub mod sys;
-pub mod verdict;

@@ -1,6 +1,6 @@
 #![no_main]
 
-use gpurun::definition::parse::{Values, parse};
+use gpurun::build::parse::{Values, parse};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = parse(text, &Values::from([("NAME".into(), "value".into())]));

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 
 use gpurun::format::squashfs::read::Squashfs;
 use gpurun::format::squashfs::write::{Compression, Packing, Writer};
-use gpurun::store::layers::{Layer, flatten, tarball};
-use gpurun::store::progress::Task;
+use gpurun::pull::layers::{Layer, flatten, tarball};
+use gpurun::report::progress::Task;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     // A sparse entry may rightly claim a terabyte of zeros, which is no finding.

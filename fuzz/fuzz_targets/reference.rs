@@ -1,7 +1,7 @@
 #![no_main]
 
-use gpurun::store::Source;
-use gpurun::store::reference::Reference;
+use gpurun::pull::Source;
+use gpurun::pull::reference::Reference;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     // Nothing is ever fetched.

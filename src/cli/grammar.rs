@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use clap::{Arg, ArgAction, Args, Command, ValueHint, value_parser};
 
 use super::launch_flags::{self, Scope, Switches};
-use crate::commands::{build, cache, check, doctor, generate, inspect, instance, overlay, pull, registry, run_help};
+use crate::cli::commands::{
+    build, cache, check, doctor, generate, inspect, instance, overlay, pull, registry, run_help,
+};
 use crate::request::Persona;
 
 /// The argument that holds the image and all that follows it.

@@ -1,5 +1,6 @@
 //! The command line: parses it, and hands it to a verb.
 
+mod commands;
 mod grammar;
 mod launch_flags;
 
@@ -11,11 +12,11 @@ use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{ArgMatches, FromArgMatches};
 
-use crate::commands::instance::Start;
-use crate::commands::{
-    self, build, cache, check, doctor, generate, inspect, instance, overlay, pull, registry, run_help,
+use crate::cli::commands::instance::Start;
+use crate::cli::commands::{
+    build, cache, check, doctor, generate, inspect, instance, overlay, pull, registry, run_help,
 };
-use crate::message::{self, Exit, Level};
+use crate::report::{self, Exit, Level};
 use crate::request::launch::Request;
 use crate::request::options::Options;
 use crate::request::settings::Settings;
@@ -40,13 +41,13 @@ pub fn run() -> u8 {
         arguments.insert(1, "run".into());
     }
     if persona == Persona::Singularity {
-        message::use_singularity_prefixes();
+        report::use_singularity_prefixes();
     }
     let first_word = arguments.iter().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
     let is_check = first_word.is_some_and(|word| word == "check");
     match parse(persona, &arguments).and_then(|matches| dispatch(persona, &matches)) {
         Ok(status) => status,
-        Err(error) => match message::report(&error) {
+        Err(error) => match report::failure(&error) {
             status if status != 0 && is_check => CHECK_NOT_MADE,
             status => status,
         },
@@ -58,7 +59,7 @@ fn parse(persona: Persona, arguments: &[OsString]) -> Result<ArgMatches> {
     parse(Scope::Typed(arguments)).or_else(|_| parse(Scope::All)).map_err(|error| {
         let text = error.render().to_string();
         match error.kind() {
-            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => message::output(text.trim_end().to_owned() + "\n")
+            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => report::output(text.trim_end().to_owned() + "\n")
                 .err()
                 .unwrap_or_else(|| Exit { status: 0, text: String::new() }.into()),
             ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
@@ -80,14 +81,14 @@ fn version(persona: Persona) -> String {
 
 fn dispatch(persona: Persona, root: &ArgMatches) -> Result<u8> {
     let levels: Vec<&ArgMatches> = std::iter::successors(Some(root), |level| Some(level.subcommand()?.1)).collect();
-    message::set_level(verbosity(&levels)?);
+    report::set_level(verbosity(&levels)?);
     let (verb, matches) = root.subcommand().unwrap_or(("", root));
     if root.get_flag("version") {
         let program = if persona == Persona::Gpurun { "gpurun" } else { "apptainer version" };
-        return message::output(format!("{program} {}\n", version(persona))).map(|()| 0);
+        return report::output(format!("{program} {}\n", version(persona))).map(|()| 0);
     }
     if verb == "version" {
-        return message::output(format!("{}\n", version(persona))).map(|()| 0);
+        return report::output(format!("{}\n", version(persona))).map(|()| 0);
     }
     if let Some((_, advice)) = grammar::MISSING_VERBS.iter().find(|(name, _)| *name == verb) {
         return Err(Exit::usage(format_args!(

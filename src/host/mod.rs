@@ -42,3 +42,9 @@ fn first_program(directories: impl IntoIterator<Item = PathBuf>, name: &str) -> 
 pub fn find_program(name: &str) -> Option<PathBuf> {
     first_program(search_path("PATH"), name)
 }
+
+/// Also looks off `PATH`. Debian keeps e2fsprogs off a user's, and Apptainer's packages bring their own FUSE programs.
+pub fn find_system_program(name: &str) -> Option<PathBuf> {
+    let off_path = ["/usr/sbin", "/sbin", "/usr/libexec/apptainer/bin"].map(PathBuf::from);
+    first_program(search_path("PATH").into_iter().chain(off_path), name)
+}

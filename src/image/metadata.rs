@@ -12,7 +12,7 @@ use super::{Image, children, find, read_file};
 use crate::format::sif::kind;
 use crate::format::text;
 use crate::format::tree::{Kind, Tree};
-use crate::message;
+use crate::report;
 
 const BASE: &str = "/.singularity.d";
 const APPS: &str = "/scif/apps";
@@ -101,7 +101,7 @@ impl Reader<'_> {
         }
         let mut read = |name: &str| self.text(&format!("{folder}/{name}"));
         let labels = read("labels.json")?.and_then(|json| {
-            let warn = |error| message::warning(format_args!("the image's {folder}/labels.json is damaged: {error}"));
+            let warn = |error| report::warning(format_args!("the image's {folder}/labels.json is damaged: {error}"));
             serde_json::from_slice(&text::normalise(json.as_bytes())).map_err(warn).ok()
         });
         Ok(Metadata {

@@ -2,7 +2,6 @@
 
 pub mod architecture;
 pub mod content;
-pub mod cuda;
 pub mod directory;
 mod extraction;
 pub mod layer;

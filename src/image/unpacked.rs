@@ -15,7 +15,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use super::layer::Layer;
 use super::{Storage, Volume, extract, remove_tree};
 use crate::format::tree::Tree;
-use crate::message::{self, Level};
+use crate::report::{self, Level};
 use crate::request::settings::folders;
 
 /// Longer than any job. A job execs in place, so nothing of ours stays to say that a tree is still in use.
@@ -37,18 +37,18 @@ impl Volume {
 
         let lock = File::create(&lock).with_context(|| format!("cannot create {}", lock.display()))?;
         if lock.try_lock().is_err() && !tree.exists() {
-            message::note(format_args!("waiting for another launch to extract {}", self.path.display()));
+            report::note(format_args!("waiting for another launch to extract {}", self.path.display()));
         }
         lock.lock().with_context(|| format!("cannot lock a file in {}", folder.display()))?;
         // The lock's time is when the tree was last used.
         let _ = lock.set_modified(SystemTime::now());
         // Sites delete old files from temporary folders one by one. The canary is older than any in the tree.
         if tree.exists() && canary.exists() {
-            message::debug(format_args!("using {}, extracted earlier", tree.display()));
+            report::debug(format_args!("using {}, extracted earlier", tree.display()));
             return Ok(tree);
         }
 
-        message::note(format_args!("running without FUSE: extracting {} to {}", self.path.display(), folder.display()));
+        report::note(format_args!("running without FUSE: extracting {} to {}", self.path.display(), folder.display()));
         sweep(&folder);
         self.extract_as(&partial, &tree, &canary).map_err(|error| {
             let _ = remove_tree(&partial);
@@ -118,7 +118,7 @@ struct Progress {
 
 impl Progress {
     fn new() -> Progress {
-        let is_shown = io::stderr().is_terminal() && message::is_shown(Level::Note);
+        let is_shown = io::stderr().is_terminal() && report::is_shown(Level::Note);
         let bar = if is_shown { ProgressBar::no_length() } else { ProgressBar::hidden() };
         if let Ok(style) = ProgressStyle::with_template("{bytes} extracted ({bytes_per_sec})") {
             bar.set_style(style);
@@ -130,7 +130,7 @@ impl Progress {
         self.bar.inc(bytes);
         if self.bar.is_hidden() && self.reported.elapsed() >= REPORT_INTERVAL {
             self.reported = Instant::now();
-            message::note(format_args!("{} extracted so far", HumanBytes(self.bar.position())));
+            report::note(format_args!("{} extracted so far", HumanBytes(self.bar.position())));
         }
     }
 }

@@ -18,8 +18,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid};
 
 use super::instance::Background;
-use crate::message::LAUNCH_FAILED;
-use crate::overlay::Writers;
+use crate::launch::overlay::Writers;
+use crate::report::LAUNCH_FAILED;
 use crate::sys::process;
 
 const TWIN_WINDOW: Duration = Duration::from_millis(100);

@@ -2,10 +2,12 @@
 //!
 //! The process must keep to one thread: the kernel refuses `unshare` and `setns` of a user namespace otherwise.
 
+pub mod environment;
 mod init;
 pub mod instance;
 mod mounts;
 mod namespace;
+mod overlay;
 mod ranks;
 mod staging;
 mod supervisor;
@@ -23,8 +25,8 @@ use nix::sys::stat::{Mode, umask};
 use self::instance::Background;
 use self::ranks::{Meeting, NO_SINGLE_COPY};
 use self::volumes::Volumes;
-use crate::message;
 use crate::plan::{Plan, StartDirectory};
+use crate::report;
 use crate::request::settings::Settings;
 use crate::serve::Cpu;
 
@@ -115,7 +117,7 @@ fn enter_start_directory(start: &StartDirectory) -> Result<()> {
         StartDirectory::Usual { wanted, home } => {
             let chosen = if enter(home).is_ok() { home } else { Path::new("/") };
             let missed = wanted.first().map_or("the current directory".into(), |path| path.display().to_string());
-            message::warning(format_args!(
+            report::warning(format_args!(
                 "{missed} is not in the container, so the command starts in {}",
                 chosen.display()
             ));

@@ -18,7 +18,7 @@ use super::volumes::Volumes;
 use crate::plan::layers::Writes;
 use crate::plan::mount::{Access, KernelFileSystem, Mount, Source};
 use crate::plan::{MARKER, Plan};
-use crate::{message, sys};
+use crate::{report, sys};
 
 pub fn apply(plan: &Plan, volumes: &Volumes) -> Result<()> {
     // Under `ulimit -f`, a generated file that is too large must be an error and not a death.
@@ -31,7 +31,7 @@ pub fn apply(plan: &Plan, volumes: &Volumes) -> Result<()> {
         let result = make(mount, &mut finder, volumes, is_root_throwaway)
             .with_context(|| format!("cannot mount {} ({})", mount.target.display(), mount.reason));
         match result {
-            Err(error) if mount.is_optional => message::warning(format_args!("{error:#}")),
+            Err(error) if mount.is_optional => report::warning(format_args!("{error:#}")),
             other => other?,
         }
     }
@@ -125,7 +125,7 @@ fn mount_kernel(kind: KernelFileSystem, target: &Target) -> Result<()> {
         KernelFileSystem::Proc => match staging::mount_kernel("proc", point, inert, "") {
             // The kernel's rule on a node that is itself a container. Nextflow passes --pid to every task.
             Err(Errno::EPERM) => {
-                message::warning(
+                report::warning(
                     "/proc still shows the node's processes: parts of it are covered, so no new one is allowed",
                 );
                 Ok(staging::bind(&staging::on_host("/proc".as_ref()), point)?)

@@ -14,8 +14,8 @@ use nix::unistd::Pid;
 
 use super::init::Init;
 use super::namespace;
-use crate::message::LAUNCH_FAILED;
-use crate::overlay::Writers;
+use crate::launch::overlay::Writers;
+use crate::report::LAUNCH_FAILED;
 use crate::sys::process;
 
 /// Returns only in the child, which is to be the init if there is one.

@@ -11,7 +11,7 @@ use super::namespace;
 use super::ranks::Role;
 use super::staging::{self, OWN, ROOT};
 use crate::image::{Storage, Volume};
-use crate::overlay::{self, Lock, Upper, Writers};
+use crate::launch::overlay::{self, Lock, Upper, Writers};
 use crate::plan::Plan;
 use crate::plan::layers::Writes;
 use crate::plan::mount::Access;

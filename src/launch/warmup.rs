@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-use crate::environment::{Program, SCRIPT_FOLDER};
 use crate::format::elf::{Contents, Elf};
 use crate::format::ld_cache::{self, Cache};
 use crate::format::shebang::{self, Shebang};
 use crate::host::libraries::system_directories;
+use crate::launch::environment::{Program, SCRIPT_FOLDER};
 use crate::plan::MARKER;
 use crate::serve::PART_SIZE;
 

@@ -10,7 +10,7 @@ use super::mount::{Access, Mount, Source};
 use super::tidy;
 use crate::format::tree::Kind;
 use crate::image::{self, Storage, Volume};
-use crate::message;
+use crate::report;
 use crate::request::bind::Bind;
 
 /// Resolving the path on the host also wakes an automounter.
@@ -35,7 +35,7 @@ pub fn of_user(binds: &[Bind], data: &mut Vec<(Volume, Access)>) -> Result<Vec<M
         let target = tidy(&bind.absolute_target()?);
         if target == Path::new("/") {
             let source = bind.source.display();
-            message::warning(format_args!(
+            report::warning(format_args!(
                 "the bind of {source} on / is skipped: it would hide the image\nhint: give it a target such as /host"
             ));
             continue;
@@ -46,12 +46,12 @@ pub fn of_user(binds: &[Bind], data: &mut Vec<(Volume, Access)>) -> Result<Vec<M
         };
         match mounts.iter().find(|earlier| earlier.target == target) {
             Some(earlier) if earlier.source == source => {}
-            Some(_) => message::warning(format_args!(
+            Some(_) => report::warning(format_args!(
                 "the bind of {} is skipped: an earlier bind has the target {}",
                 bind.source.display(),
                 target.display()
             )),
-            None if is_renamed_device(bind, &target) => message::warning(format_args!(
+            None if is_renamed_device(bind, &target) => report::warning(format_args!(
                 "the bind of {} is skipped: a device must keep its name under /dev",
                 bind.source.display()
             )),
@@ -106,7 +106,7 @@ pub fn of_configuration(binds: &[(Bind, PathBuf)]) -> Vec<Mount> {
             Err(error) => {
                 let cause = error.to_string();
                 let cause = cause.lines().next().unwrap_or_default();
-                message::warning(format_args!("a bind in {} is skipped: {cause}", file.display()));
+                report::warning(format_args!("a bind in {} is skipped: {cause}", file.display()));
             }
         }
     }

@@ -12,7 +12,7 @@ use super::{binds, tidy};
 use crate::format::tree::Tree;
 use crate::request::launch::{FileRequest, Request};
 use crate::request::settings::Settings;
-use crate::{image, message};
+use crate::{image, report};
 
 const LOOPBACK_HOSTS: &str = "127.0.0.1   localhost\n::1         localhost ip6-localhost ip6-loopback\n";
 
@@ -168,7 +168,7 @@ fn home_mount(
         if source.is_dir() {
             return Ok(Some(Mount::bind(source, &home.target, Access::ReadWrite, "home directory")));
         }
-        message::warning(format_args!("the home {} is not on this node, so a throwaway one is used", source.display()));
+        report::warning(format_args!("the home {} is not on this node, so a throwaway one is used", source.display()));
     }
     // Kernel and model caches need a writable home. A writable root, or a bind above the home, gives one already.
     let is_in_image = image::resolve(tree, &home.target).is_ok_and(|found| found.node.is_some());

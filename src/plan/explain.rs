@@ -6,7 +6,7 @@ use super::layers::Writes;
 use super::mount::{Access, KernelFileSystem, Mount, Source};
 use super::{Plan, StartDirectory};
 use crate::image::{Storage, Volume};
-use crate::message::printable;
+use crate::report::printable;
 use crate::request::Action;
 
 impl Plan {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, access};
 
 use crate::image::{Image, Storage, Volume};
-use crate::message;
+use crate::report;
 use crate::request::launch::LayerRequest;
 
 pub struct Layers {
@@ -80,7 +80,7 @@ fn may_write(volume: &Volume) -> bool {
     let refusal = access(&volume.path, AccessFlags::W_OK).err();
     if let Some(errno) = refusal {
         let path = volume.path.display();
-        message::warning(format_args!(
+        report::warning(format_args!(
             "the overlay {path} is used read-only: {}\nhint: add :ro to say so",
             errno.desc()
         ));

@@ -21,9 +21,9 @@ pub use self::directory::StartDirectory;
 use self::layers::{Layers, Writes};
 use self::mount::{Access, Mount};
 pub use self::stubs::MARKER;
-use crate::environment::{Container, Recipe};
 use crate::image::{Image, Storage, Volume};
-use crate::message;
+use crate::launch::environment::{Container, Recipe};
+use crate::report;
 use crate::request::Action;
 use crate::request::launch::{Isolation, Request};
 use crate::request::settings::Settings;
@@ -102,7 +102,7 @@ fn warn_unless_root_file_system(image: &Image) {
     if matches!(image.root.storage, Storage::Directory)
         && !["bin", "usr", "etc", "opt", ".singularity.d"].into_iter().any(has)
     {
-        message::warning(format_args!(
+        report::warning(format_args!(
             "{} is taken as the image, but has no bin, usr or etc folder",
             image.path.display()
         ));

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::bind::Bind;
 use super::options::Options;
 use super::{Action, CudaCheck, EnvironmentRequest, FetchRequest, GpuRequest, Persona};
-use crate::message;
+use crate::report;
 
 #[derive(Debug)]
 pub struct Request {
@@ -124,10 +124,7 @@ fn files(options: &Options, contain_all: bool) -> Result<FileRequest> {
     }
     let left_out = options.words("no-mount");
     for name in left_out.iter().filter(|name| !name.starts_with('/') && !MOUNT_NAMES.contains(&name.as_str())) {
-        message::warning(format_args!(
-            "--no-mount {name} is ignored: use a path, or one of {}",
-            MOUNT_NAMES.join(", ")
-        ));
+        report::warning(format_args!("--no-mount {name} is ignored: use a path, or one of {}", MOUNT_NAMES.join(", ")));
     }
     let address = |word: &String| word.parse().map_err(|_| anyhow!("--dns {word} is not an IP address"));
     Ok(FileRequest {
@@ -206,7 +203,7 @@ fn gpu(persona: Persona, action: &Action, binds: &[Bind], options: &Options) -> 
         None | Some("warn") => CudaCheck::Warn,
         Some("off") => CudaCheck::Off,
         Some(other) => {
-            return Err(message::Exit::usage(format_args!("--cuda-check takes enforce, warn or off, not {other}")));
+            return Err(report::Exit::usage(format_args!("--cuda-check takes enforce, warn or off, not {other}")));
         }
     };
     Ok(GpuRequest {

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 
 use super::flags::{self, Flag, Support, Takes};
 use super::variables;
-use crate::message;
+use crate::report;
 
 /// Values by flag name. A switch holds `true` or `false`.
 pub type Given = BTreeMap<&'static str, Vec<OsString>>;
@@ -53,7 +53,7 @@ impl Options {
             merged.insert(flag.name, (origin, values));
         }
         if !limits.is_empty() {
-            message::warning(format_args!("no limit is applied for {}: ask the scheduler for it", limits.join(", ")));
+            report::warning(format_args!("no limit is applied for {}: ask the scheduler for it", limits.join(", ")));
         }
         Ok(Options(merged))
     }

@@ -10,7 +10,7 @@ use std::path::Path;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::Pid;
 
-use crate::message::{self, Level};
+use crate::report::{self, Level};
 use crate::sys::process::{copy_descriptor, open_pidfd};
 
 /// How long a full pipe may hold up the answer, in milliseconds.
@@ -28,7 +28,7 @@ pub fn deliver(asker: u32, image: &Path, error: &io::Error) -> io::Result<()> {
     if poll(&mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)], PATIENCE)? == 0 {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    stderr.write_all(message::render(Level::Error, text).as_bytes())
+    stderr.write_all(report::render(Level::Error, text).as_bytes())
 }
 
 /// A true copy shares the job's offset in a log file and works for a socket. Old and hardened kernels give none.

@@ -29,7 +29,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::message::{self, Level};
+use crate::report::{self, Level};
 use descriptors::Descriptors;
 use limits::Budget;
 use parse::Parser;
@@ -221,8 +221,8 @@ impl Shell {
 
     /// Reports an error on the script's own standard error, so that `2>/dev/null` hides it.
     fn complain(&self, cause: impl Display) {
-        if message::is_shown(Level::Warning) {
-            let _ = self.write(2, message::render(Level::Warning, self.placed(cause)).as_bytes());
+        if report::is_shown(Level::Warning) {
+            let _ = self.write(2, report::render(Level::Warning, self.placed(cause)).as_bytes());
         }
     }
 

@@ -15,7 +15,7 @@ use super::descriptors::await_ready;
 use super::program::{NotRunnable, execute, find_program};
 use super::syntax::{Access, Action, Chain, Command, Kind, List, Redirect};
 use super::{Bytes, Flow, Outcome, Powers, Shell, Stop, cause_of, shown};
-use crate::message;
+use crate::report;
 use crate::sys::process;
 
 /// How many processes a script may have at once. Each fork passes on a share, so a fork bomb runs dry.
@@ -121,7 +121,7 @@ impl Shell {
             }
             // The first process reports that time is up.
             Err(Flow::Stop(Stop::Failed(text))) if self.check_time().is_ok() => {
-                let _ = self.write(2, message::render(message::Level::Warning, text).as_bytes());
+                let _ = self.write(2, report::render(report::Level::Warning, text).as_bytes());
                 1
             }
             Err(_) => 1,
@@ -271,7 +271,7 @@ impl Shell {
         let replace = |shell: &mut Shell| {
             let error =
                 shell.descriptors.install().err().unwrap_or_else(|| execute(&path, command, &shell.exported()).into());
-            message::warning(shell.placed(format_args!("{name}: {}", cause_of(&error))));
+            report::warning(shell.placed(format_args!("{name}: {}", cause_of(&error))));
             process::exit_now(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
         };
         if is_last {

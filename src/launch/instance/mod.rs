@@ -15,11 +15,11 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 use self::records::Record;
 use super::init::Init;
 use super::{namespace, supervisor};
-use crate::environment::Recipe;
 use crate::host::process::Identity;
-use crate::message::{self, Exit, LAUNCH_FAILED};
-use crate::overlay::Writers;
+use crate::launch::environment::Recipe;
+use crate::launch::overlay::Writers;
 use crate::plan::{Plan, StartDirectory};
+use crate::report::{self, Exit, LAUNCH_FAILED};
 use crate::request::settings::Settings;
 use crate::sys::process;
 
@@ -39,7 +39,7 @@ pub fn start(plan: Plan, settings: &Settings, [output, errors]: [File; 2]) -> Re
     let background = Background { streams: [File::open("/dev/null")?, output, errors], report };
     let launcher = process::spawn(|| {
         let _ = setsid();
-        message::report(&super::run(plan, settings, Some(background)))
+        report::failure(&super::run(plan, settings, Some(background)))
     })?;
     process::wait(launcher)?;
     let mut lines = String::new();

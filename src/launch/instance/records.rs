@@ -9,8 +9,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::unistd::{Pid, geteuid, gethostname};
 use serde::{Deserialize, Serialize};
 
-use crate::environment::{Container, HostVariables};
 use crate::host::process::Identity;
+use crate::launch::environment::{Container, HostVariables};
 use crate::request::settings::folders;
 
 const VERSION: u32 = 1;

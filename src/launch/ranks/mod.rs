@@ -25,7 +25,7 @@ use self::usher::{Answer, Greeting, Usher};
 use super::{namespace, staging};
 use crate::request::launch::Isolation;
 use crate::serve::Companion;
-use crate::{message, sys};
+use crate::{report, sys};
 
 /// Any user can bind an abstract name, so there are spare ones.
 const NAMES: u8 = 3;
@@ -111,7 +111,7 @@ pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Meeting> {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
-    message::warning("another user holds this step's meeting place, so its ranks share no namespace or image server");
+    report::warning("another user holds this step's meeting place, so its ranks share no namespace or image server");
     Meeting::alone(isolation, Some(group.rank))
 }
 

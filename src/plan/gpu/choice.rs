@@ -13,7 +13,7 @@ use crate::host::claims;
 use crate::host::devices::Gpu;
 use crate::host::driver::Driver;
 use crate::host::nvml::{self, ComputeMode, GpuState, Survey};
-use crate::message;
+use crate::report;
 use crate::request::settings::gpu::WithoutGrant;
 use crate::request::{GpuRequest, Persona};
 
@@ -251,7 +251,7 @@ impl Chooser<'_> {
             && !self.has_mps_server()
             && let Some(device) = choice.devices.iter().find(is_exclusive)
         {
-            message::warning(format!(
+            report::warning(format!(
                 "several ranks would share GPU {}, which is in exclusive compute mode and takes one process at a time\n\
                  hint: start no more than {on_node} per node, ask for more GPUs, or use MPS",
                 device.name
@@ -280,7 +280,7 @@ impl Chooser<'_> {
     fn state(&self, device: &Device) -> Option<&GpuState> {
         let ask = || {
             let answer = nvml::survey(self.driver?);
-            answer.inspect_err(|error| message::debug(format_args!("the GPUs' states are unknown: {error:#}"))).ok()
+            answer.inspect_err(|error| report::debug(format_args!("the GPUs' states are unknown: {error:#}"))).ok()
         };
         let index = device.index.filter(|_| !device.is_mig())?;
         self.survey.get_or_init(ask).as_ref()?.state_of(self.gpus.get(index)?, index)

@@ -7,12 +7,12 @@ use anyhow::{Result, bail};
 
 use super::Draft;
 use super::loader::generated;
+use crate::cuda::launch_check::{self, Decision};
 use crate::host::devices;
 use crate::host::driver::Driver;
-use crate::message;
 use crate::plan::mount::{Access, Mount};
+use crate::report;
 use crate::request::CudaCheck;
-use crate::verdict::gate::{self, Decision};
 
 const REASON: &str = "NVIDIA driver";
 /// Vulkan and EGL open these besides the driver's own nodes.
@@ -62,8 +62,8 @@ impl Draft<'_> {
 
     /// Fails if the CUDA check refuses the launch.
     pub(super) fn judge(&mut self, version: &str, models: Option<&[String]>) -> Result<Decision> {
-        let decide = if self.settings.speed.learns() { gate::decide } else { gate::decide_afresh };
-        let mut decision = decide(&gate::Launch {
+        let decide = if self.settings.speed.learns() { launch_check::decide } else { launch_check::decide_afresh };
+        let mut decision = decide(&launch_check::Launch {
             image: self.image,
             command: self.command,
             driver: version,
@@ -77,7 +77,7 @@ impl Draft<'_> {
             bail!(refusal);
         }
         if let Some(warning) = &decision.warning {
-            message::warning(warning);
+            report::warning(warning);
         }
         Ok(decision)
     }

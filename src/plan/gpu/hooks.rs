@@ -10,8 +10,8 @@ use super::Draft;
 use crate::host::allocation::Variables;
 use crate::host::hooks::{self, Bind, Circumstances, Hook, Pattern, State};
 use crate::host::libraries::Library;
-use crate::message;
 use crate::plan::mount::{Access, Mount};
+use crate::report;
 
 /// A variable such as `TMPDIR` often names one of these, and binding it would undo `--contain`.
 const NEVER_BOUND: [&str; 3] = ["/", "/tmp", "/var/tmp"];
@@ -47,9 +47,7 @@ impl Draft<'_> {
                 State::Broken(error) if enabled.contains(&entry.name) => return Err(error),
                 State::Broken(error) => {
                     let name = entry.name;
-                    message::warning(format!(
-                        "{error:#}\nhint: the job runs without the hook {name}; correct the file"
-                    ));
+                    report::warning(format!("{error:#}\nhint: the job runs without the hook {name}; correct the file"));
                 }
                 State::Idle(_) | State::Disabled => {}
             }
@@ -99,7 +97,7 @@ impl Draft<'_> {
         let is_new = self.additions.mounts.iter().all(|mount| mount.target != target);
         let is_whole = source == target && NEVER_BOUND.iter().any(|never| target == Path::new(never));
         if !target.is_absolute() {
-            message::warning(format!("{reason}: the target {} is not an absolute path", target.display()));
+            report::warning(format!("{reason}: the target {} is not an absolute path", target.display()));
         } else if is_new && !is_whole {
             self.additions.mounts.push(Mount::bind(source, target, access, reason).optional());
         }

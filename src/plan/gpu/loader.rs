@@ -10,7 +10,7 @@ use crate::format::ld_cache::{self, Cache, Entry};
 use crate::format::tree::{NodeId, Tree};
 use crate::host::libraries::{Library, is_native, system_directories};
 use crate::plan::mount::{Access, Mount, Source};
-use crate::{image, message};
+use crate::{image, report};
 
 pub const DIRECTORY: &str = "/.singularity.d/libs";
 const MUSL_DEFAULT_PATH: &[u8] = b"/lib:/usr/local/lib:/usr/lib";
@@ -107,7 +107,7 @@ impl Libraries {
         let mut cache = image.cache();
         let ours: Vec<Entry> = self.items.keys().zip(&paths).map(|(name, path)| Entry::native(name, path)).collect();
         cache.override_with(&ours);
-        message::debug(format_args!(
+        report::debug(format_args!(
             "the loader cache has {} entries, {} from the host",
             cache.entries.len(),
             ours.len()

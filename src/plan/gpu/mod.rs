@@ -15,13 +15,13 @@ use anyhow::{Context, Result};
 use self::choice::{Choice, Chooser, Selection};
 use self::loader::{ImageLoader, Libraries};
 use super::mount::Mount;
-use crate::environment::HostVariables;
 use crate::host::allocation::{self, Allocation, Grant, LocalRank, VISIBLE_DEVICES, Variables};
 use crate::host::devices::{self, Gpu};
 use crate::host::driver::{Driver, missing_node, module_version};
 use crate::host::libraries::{HostLibraries, Library};
 use crate::image::Image;
-use crate::message;
+use crate::launch::environment::HostVariables;
+use crate::report;
 use crate::request::GpuRequest;
 use crate::request::settings::Settings;
 
@@ -134,7 +134,7 @@ impl Draft<'_> {
         match &driver {
             Ok(driver) => {
                 if let Some((cause, remedy)) = missing_node(&gpus).filter(|_| has_gpu && !request.is_dry_run) {
-                    message::warning(format!("{cause}\nhint: {remedy}"));
+                    report::warning(format!("{cause}\nhint: {remedy}"));
                 }
                 self.add_driver(driver, has_gpu.then(|| models(&choice, &open)).as_deref())?;
             }
@@ -143,7 +143,7 @@ impl Draft<'_> {
                 if let Some(module) = &missing.module {
                     self.judge(module, Some(&models(&choice, &open)))?;
                 }
-                message::warning(format!("this node has GPUs, but the job runs without them: {missing}"));
+                report::warning(format!("this node has GPUs, but the job runs without them: {missing}"));
             }
             Err(_) => {}
         }
@@ -158,10 +158,10 @@ impl Draft<'_> {
             self.explain(format!("chosen from it: {VISIBLE_DEVICES}={}", allocation::list(&choice.devices)));
         }
         if allocation.ancestor.is_some() {
-            message::note(format!("no scheduler variable is set, so the allocation is the parent's: {allocation}"));
+            report::note(format!("no scheduler variable is set, so the allocation is the parent's: {allocation}"));
         }
         if let Some(fault) = &allocation.fault {
-            message::warning(fault);
+            report::warning(fault);
         }
         if let Some(job) = allocation.job.as_ref().filter(|_| choice.is_withheld && !gpus.is_empty()) {
             let option = job.scheduler.option_for_one_gpu();
@@ -179,7 +179,7 @@ impl Draft<'_> {
     /// For what holds for the whole node: its first rank speaks for the others.
     fn note(&self, text: String) {
         if LocalRank::read(&Variables::of_this_process()).index == 0 {
-            message::note(text);
+            report::note(text);
         }
     }
 }

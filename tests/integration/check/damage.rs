@@ -1,10 +1,10 @@
 //! Damaged ELF files, fatbins and file systems.
 
+use gpurun::cuda::inspect::{Depth, Inspector};
+use gpurun::cuda::rules::{Gpu, Target, Verdict, judge};
 use gpurun::format::elf::Contents;
 use gpurun::format::fatbin::{Container, Version};
 use gpurun::image::Image;
-use gpurun::image::cuda::{Depth, Inspector};
-use gpurun::verdict::{Gpu, Target, Verdict, judge};
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 

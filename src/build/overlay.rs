@@ -1,0 +1,160 @@
+//! Makes empty ext3 overlays, as files of their own or inside a SIF.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Component, Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::fcntl::posix_fallocate;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{getegid, geteuid};
+
+use crate::format::sif::read::Sif;
+use crate::format::sif::{ALIGNMENT, DESCRIPTOR_SIZE, Descriptor, Header, Partition, file_system, kind, role};
+use crate::host::find_system_program;
+use crate::image::content::Content;
+
+/// Apptainer's least size.
+pub const MIN_MEBIBYTES: u64 = 64;
+/// ext3 counts its blocks of 4 KiB in 32 bits.
+pub const MAX_MEBIBYTES: u64 = (1 << 24) - 1;
+
+pub struct NewOverlay {
+    pub mebibytes: u64,
+    pub is_sparse: bool,
+    /// The directories belong to uid 0, which the caller is under `--fakeroot`.
+    pub is_for_fakeroot: bool,
+    /// To exist in the container.
+    pub directories: Vec<PathBuf>,
+}
+
+impl NewOverlay {
+    /// Writes a new file, or adds a partition to a SIF. A failure leaves `path` as it was.
+    pub fn create(&self, path: &Path) -> Result<()> {
+        ensure!(
+            (MIN_MEBIBYTES..=MAX_MEBIBYTES).contains(&self.mebibytes),
+            "an overlay cannot have {} MiB\nhint: give --size a number of MiB from {MIN_MEBIBYTES} to {MAX_MEBIBYTES}",
+            self.mebibytes
+        );
+        let created = match Content::open(path) {
+            Ok(Content::Sif(file)) => self.embed(path, &file.sif),
+            _ if path.symlink_metadata().is_ok() => {
+                bail!("{} already exists, and is no SIF\nhint: remove it, or choose another name", path.display())
+            }
+            _ => self.write_file(path),
+        };
+        created.with_context(|| format!("cannot create an overlay in {}", path.display()))
+    }
+
+    fn size(&self) -> u64 {
+        self.mebibytes << 20
+    }
+
+    fn write_file(&self, path: &Path) -> Result<()> {
+        let absolute = std::path::absolute(path)?;
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(".gpurun-overlay-").permissions(PermissionsExt::from_mode(0o666));
+        let partial =
+            builder.tempfile_in(absolute.parent().unwrap_or(&absolute)).map_err(|error| anyhow!(error.kind()))?;
+        self.format(partial.as_file(), 0)?;
+        partial.persist_noclobber(path).map_err(|failure| failure.error)?;
+        Ok(())
+    }
+
+    fn embed(&self, path: &Path, sif: &Sif) -> Result<()> {
+        let apart = "hint: make the overlay a file of its own, and give that to --overlay";
+        let root = sif.root().with_context(|| format!("it has no root partition\n{apart}"))?;
+        ensure!(sif.find(kind::SIGNATURE, None).is_none(), "it is signed, and an overlay would undo that\n{apart}");
+        ensure!(!sif.objects.iter().any(|object| object.has_role(role::OVERLAY)), "it already has one\n{apart}");
+        let slot = sif.free_slot.with_context(|| format!("its table of objects is full\n{apart}"))?;
+
+        let file = File::options().read(true).write(true).open(path)?;
+        let old_size = file.metadata()?.len();
+        let offset = old_size.next_multiple_of(ALIGNMENT);
+        self.format(&file, offset).inspect_err(|_| drop(file.set_len(old_size)))?;
+
+        let now = jiff::Timestamp::now().as_second();
+        let partition =
+            Partition { file_system: file_system::EXT3, role: role::OVERLAY, architecture: sif.header.architecture };
+        let descriptor = Descriptor {
+            kind: kind::PARTITION,
+            id: sif.objects.iter().map(|object| object.id).max().unwrap_or(0).saturating_add(1),
+            group: root.group,
+            offset,
+            size: self.size(),
+            padded_size: offset - old_size + self.size(),
+            created: now,
+            extra: partition.encode(),
+            ..Descriptor::default()
+        };
+        let header = Header {
+            modified: now,
+            free_descriptors: sif.header.free_descriptors.saturating_sub(1),
+            data_size: (offset + self.size()).saturating_sub(sif.header.data_offset),
+            ..sif.header.clone()
+        };
+        // Until its descriptor is written, the partition is only bytes past the end that every reader ignores.
+        file.write_all_at(&header.encode(), 0)?;
+        file.write_all_at(&descriptor.encode(), sif.header.table_offset + slot * DESCRIPTOR_SIZE as u64)?;
+        Ok(file.sync_all()?)
+    }
+
+    /// Extends `file` with the file system, from `offset`.
+    fn format(&self, file: &File, offset: u64) -> Result<()> {
+        let program = find_system_program("mkfs.ext3").context(
+            "that needs mkfs.ext3, which is not on PATH\nhint: install e2fsprogs, or give --overlay an empty directory",
+        )?;
+        let layout = self.layout()?;
+        file.set_len(offset + self.size())?;
+        if self.is_for_fakeroot {
+            become_root().context("cannot create the user namespace that --fakeroot needs")?;
+        }
+        let mut mkfs = Command::new(program);
+        mkfs.args(["-q", "-F", "-d"]).arg(layout.path());
+        if offset != 0 {
+            mkfs.args(["-E", &format!("nodiscard,offset={offset}")]);
+        }
+        mkfs.args(["/proc/self/fd/0", &format!("{}m", self.mebibytes)]).stdin(file.try_clone()?);
+        let output = mkfs.output().context("cannot start mkfs.ext3")?;
+        ensure!(output.status.success(), "mkfs.ext3 failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+        if !self.is_sparse {
+            posix_fallocate(file, offset as i64, self.size() as i64).map_err(|errno| {
+                anyhow!("{}\nhint: choose a smaller --size, or add --sparse", errno.desc().to_lowercase())
+            })?;
+        }
+        Ok(file.sync_all()?)
+    }
+
+    fn layout(&self) -> Result<tempfile::TempDir> {
+        let layout = tempfile::tempdir().context("cannot create a temporary directory")?;
+        let create =
+            |path: &Path| fs::create_dir_all(path).and(fs::set_permissions(path, PermissionsExt::from_mode(0o755)));
+        let upper = layout.path().join("upper");
+        create(&upper).and(create(&layout.path().join("work")))?;
+        for directory in &self.directories {
+            let mut path = upper.clone();
+            for component in directory.components() {
+                match component {
+                    Component::Normal(name) => path.push(name),
+                    Component::ParentDir => bail!("--create-dir {} holds `..`", directory.display()),
+                    _ => {}
+                }
+                create(&path).with_context(|| format!("cannot create {}", directory.display()))?;
+            }
+        }
+        Ok(layout)
+    }
+}
+
+/// mkfs.ext3 copies each directory's owner, as it sees it.
+fn become_root() -> Result<()> {
+    let (uid, gid) = (geteuid(), getegid());
+    if !uid.is_root() {
+        unshare(CloneFlags::CLONE_NEWUSER)?;
+        fs::write("/proc/self/setgroups", "deny")?;
+        fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
+        fs::write("/proc/self/gid_map", format!("0 {gid} 1"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! Runs the sections that are scripts: `%pre` and `%setup` on the host, `%post` and `%test` in the image.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
+
+use super::metadata::POST_LABELS;
+use super::parse::Stage;
+use super::sandbox::Sandbox;
+use super::workspace::{Workspace, as_owner};
+use super::{Arguments, apps};
+use crate::report;
+use crate::request::{flags, variables};
+use crate::sys::{process, root};
+
+const POST_SCRIPT: &str = "/.post.script";
+const APT_FOLDER: &str = "/etc/apt/apt.conf.d";
+/// apt checks that it really became its download user, which a single mapped id does not allow.
+const APT_SETTING: (&str, &str) = ("/etc/apt/apt.conf.d/99gpurun-build", "APT::Sandbox::User \"root\";\n");
+
+/// As in Singularity, `%post -c /bin/bash` runs the script through that command, and other words go to `/bin/sh`.
+fn shell_command(words: &[&str], script: &Path) -> Vec<OsString> {
+    let start = match words {
+        ["-c", shell @ ..] if !shell.is_empty() => shell.to_vec(),
+        options => [&["/bin/sh", "-ex"], options].concat(),
+    };
+    start.into_iter().map(OsString::from).chain([script.into()]).collect()
+}
+
+/// Runs a section's command where changing owners and users seems to work.
+fn run(section: &str, mut command: Command, needs_namespace: bool) -> Result<()> {
+    report::note(format_args!("running %{section}"));
+    command.stdin(Stdio::null());
+    let child = process::spawn(|| {
+        umask(Mode::from_bits_truncate(0o022));
+        let prepared = if needs_namespace { root::enter_namespace() } else { Ok(()) }.and_then(|()| root::pretend());
+        let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
+        let error = prepared.err().unwrap_or_else(|| command.exec());
+        report::error(format_args!("cannot start %{section}: {error}\nhint: `gpurun doctor` checks this node"));
+        report::LAUNCH_FAILED
+    })?;
+    match process::wait(child)? {
+        0 => Ok(()),
+        status => bail!("%{section} failed with status {status}"),
+    }
+}
+
+pub fn on_host(stage: &Stage, section: &str, sandbox: &Sandbox, workspace: &Workspace) -> Result<()> {
+    let Some(body) = stage.body(section, None) else { return Ok(()) };
+    let script = workspace.path.join(section);
+    std::fs::write(&script, body).with_context(|| format!("cannot write {}", script.display()))?;
+    let words = shell_command(&stage.words(section), &script);
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    for prefix in ["APPTAINER", "SINGULARITY"] {
+        command.env(format!("{prefix}_ROOTFS"), &sandbox.root);
+        command.env(format!("{prefix}_ENVIRONMENT"), "/.singularity.d/env/91-environment.sh");
+    }
+    run(section, command, true)
+}
+
+pub fn post(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<()> {
+    let script = stage.body("post", None).unwrap_or_default() + &apps::installation(stage);
+    if script.is_empty() {
+        return Ok(());
+    }
+    let words = shell_command(&stage.words("post"), POST_SCRIPT.as_ref());
+    ensure!(
+        !Path::new(&words[0]).is_absolute() || sandbox.exists(&words[0]),
+        "%post needs {}, which the image lacks\nhint: copy a shell in with %files, or prepare the files in %setup",
+        words[0].display()
+    );
+    for copy in stage
+        .copies
+        .iter()
+        .filter(|copy| copy.target.as_ref().is_some_and(|target| Path::new(target).starts_with("/tmp")))
+    {
+        report::warning(format_args!("%post sees the host's /tmp, which hides {}\nhint: copy it to /opt", copy.source));
+    }
+    let launch = Launch::new(sandbox, arguments)?;
+    let mount_points = launch.missing_mount_points()?;
+    as_owner(|| {
+        sandbox.write(POST_SCRIPT, 0o755, script)?;
+        if sandbox.exists(APT_FOLDER) { sandbox.write(APT_SETTING.0, 0o644, APT_SETTING.1) } else { Ok(()) }
+    })?;
+    let labels = ["APPTAINER", "SINGULARITY"].map(|prefix| format!("--env={prefix}_LABELS={POST_LABELS}"));
+    let mut command = launch.command("exec", &["--writable", "--cleanenv", &labels[0], &labels[1]]);
+    command.args(words);
+    let outcome = run("post", command, false);
+    outcome.and(as_owner(|| {
+        [POST_SCRIPT, APT_SETTING.0].into_iter().for_each(|path| sandbox.remove(path));
+        for path in mount_points.iter().filter_map(|path| sandbox.locate(path).ok()) {
+            let is_empty_file = path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
+            let _ = if is_empty_file { std::fs::remove_file(path) } else { std::fs::remove_dir(path) };
+        }
+        Ok(())
+    }))
+}
+
+pub fn test(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<()> {
+    if arguments.notest || variables::switch("NOTEST")? == Some(true) || stage.body("test", None).is_none() {
+        return Ok(());
+    }
+    let options: &[&str] = if arguments.writable_tmpfs { &["--writable-tmpfs"] } else { &[] };
+    let outcome = run("test", Launch::new(sandbox, arguments)?.command("test", options), false);
+    outcome.map_err(|error| anyhow!("{error}\nhint: --notest builds the image anyway"))
+}
+
+/// gpurun itself, started on a stage.
+struct Launch<'a> {
+    sandbox: &'a Sandbox,
+    /// The options that bring more of the host in.
+    additions: Vec<OsString>,
+}
+
+impl<'a> Launch<'a> {
+    fn new(sandbox: &'a Sandbox, arguments: &Arguments) -> Result<Launch<'a>> {
+        let mut additions = Vec::new();
+        for (option, is_given, variable) in [("--nv", arguments.nv, "NV"), ("--rocm", arguments.rocm, "ROCM")] {
+            additions.extend((is_given || variables::switch(variable)? == Some(true)).then(|| option.into()));
+        }
+        let binds = arguments.bind.iter().cloned().chain(["BIND", "BINDPATH"].into_iter().filter_map(variables::value));
+        additions.extend(binds.flat_map(|bind| ["--bind".into(), bind]));
+        let mounts = arguments.mount.iter().cloned().chain(variables::value("MOUNT"));
+        additions.extend(mounts.flat_map(|mount| ["--mount".into(), mount]));
+        Ok(Launch { sandbox, additions })
+    }
+
+    fn command(&self, verb: &str, options: &[&str]) -> Command {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("gpurun").args([
+            verb,
+            "--fakeroot",
+            "--no-sharens",
+            "--no-hook=all",
+            "--cuda-check=off",
+            "--cwd=/",
+        ]);
+        command.args(["--no-mount=home,cwd,bind-paths"]).args(options).args(&self.additions);
+        command.args((!self.additions.contains(&"--nv".into())).then_some("--no-nv"));
+        command.args(Path::new("/etc/hosts").exists().then_some("--bind=/etc/hosts:/etc/hosts:ro"));
+        // What the user set for running jobs, such as an overlay, must not shape the image.
+        for name in flags::all().flat_map(|flag| flag.variables) {
+            variables::PREFIXES.iter().for_each(|prefix| _ = command.env_remove(format!("{prefix}{name}")));
+        }
+        command.arg(&self.sandbox.root);
+        command
+    }
+
+    /// The paths that a writable launch will create to mount on, deepest first. A read-only launch creates none, and
+    /// can be asked what it mounted.
+    fn missing_mount_points(&self) -> Result<Vec<PathBuf>> {
+        if self.additions.is_empty() {
+            return Ok(Vec::new());
+        }
+        let list = r#"while read -r _ target _; do printf '%b\0' "$target"; done < /proc/self/mounts"#;
+        let output =
+            self.command("exec", &["--cleanenv"]).args(["/bin/sh", "-c", list]).stdin(Stdio::null()).output()?;
+        ensure!(output.status.signal().is_none(), "the build was interrupted");
+        let targets = output.stdout.split(|&byte| byte == 0).map(|target| Path::new(OsStr::from_bytes(target)));
+        let paths: BTreeSet<&Path> = targets.flat_map(Path::ancestors).collect();
+        Ok(paths.into_iter().rev().filter(|path| !self.sandbox.exists(path)).map(PathBuf::from).collect())
+    }
+}

@@ -1,0 +1,105 @@
+//! `gpurun build`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use crate::format::squashfs::write::Compression;
+use crate::image::architecture;
+use crate::pull::{self, Conversion, Output};
+use crate::request::settings::Settings;
+use crate::request::{FetchRequest, variables};
+use crate::{build, report};
+
+/// Build a SIF or a sandbox directory
+///
+/// SOURCE is a definition file, a directory, another image, or anything that `pull` takes.
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    /// The image to write
+    #[arg(value_name = "IMAGE")]
+    output: PathBuf,
+    /// What to build it from
+    source: OsString,
+    /// Write a directory instead of a SIF
+    #[arg(short, long)]
+    sandbox: bool,
+    /// Let the owner read and write every file of the image
+    #[arg(long)]
+    fix_perms: bool,
+    /// Choose the packing in mksquashfs's words: -comp, -Xcompression-level, -b, -processors
+    #[arg(long, value_name = "WORDS", allow_hyphen_values = true)]
+    mksquashfs_args: Option<String>,
+    #[arg(short, long, alias = "passphrase", hide = true)]
+    encrypt: bool,
+    #[arg(long, hide = true)]
+    pem_path: Option<PathBuf>,
+    #[command(flatten)]
+    image: ImageFlags,
+    #[command(flatten)]
+    fetch: FetchRequest,
+    #[command(flatten)]
+    definition: build::Arguments,
+}
+
+/// The flags that `pull` has too.
+#[derive(Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct ImageFlags {
+    /// Replace an existing image
+    #[arg(short = 'F', long)]
+    force: bool,
+    /// How to compress the SIF [default: gzip]
+    #[arg(long, value_name = "NAME")]
+    compression: Option<Compression>,
+    /// Take this variant of the architecture, such as v7
+    #[arg(long, value_name = "VARIANT")]
+    arch_variant: Option<String>,
+    #[arg(long, hide = true)]
+    docker_host: Option<String>,
+    #[arg(long, hide = true)]
+    library: Option<String>,
+}
+
+impl ImageFlags {
+    pub fn output(&self, path: PathBuf, is_sandbox: bool) -> Result<Output> {
+        Ok(Output {
+            path,
+            is_sandbox: is_sandbox || is_on("SANDBOX")?,
+            overwrite: self.force || is_on("FORCE")?,
+            conversion: Conversion::new(self.compression),
+        })
+    }
+
+    pub fn with_variant(&self, request: FetchRequest) -> FetchRequest {
+        let Some(variant) = &self.arch_variant else { return request };
+        let name = request.arch.as_deref().unwrap_or(architecture::native());
+        FetchRequest { arch: Some(format!("{name}/{variant}")), ..request }
+    }
+}
+
+pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
+    let has_key = ["ENCRYPTION_PASSPHRASE", "ENCRYPTION_PEM_PATH"].into_iter().any(|it| variables::value(it).is_some());
+    ensure!(
+        !(arguments.encrypt || arguments.pem_path.is_some() || has_key),
+        "gpurun does not write encrypted images\nhint: use `apptainer build --encrypt`, or protect the file with `chmod 600`"
+    );
+    let mut output = arguments.image.output(arguments.output, arguments.sandbox)?;
+    output.conversion.fixes_permissions = arguments.fix_perms || is_on("FIXPERMS")?;
+    if let Some(words) = &arguments.mksquashfs_args {
+        output.conversion.apply_mksquashfs_options(words)?;
+    }
+    let fetch = arguments.image.with_variant(arguments.fetch);
+    if build::is_definition(arguments.source.as_ref()) {
+        build::build(arguments.source.as_ref(), &arguments.definition, &output, &fetch, settings)?;
+    } else {
+        pull::build(&arguments.source, &output, &fetch, settings)?;
+    }
+    report::note(format_args!("wrote {}", output.path.display()));
+    Ok(0)
+}
+
+fn is_on(variable: &str) -> Result<bool> {
+    Ok(variables::switch(variable)? == Some(true))
+}

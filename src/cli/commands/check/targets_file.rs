@@ -1,0 +1,180 @@
+//! The TOML file of a cluster's node types.
+//!
+//! Keys are read in any letter case and a driver may be a bare number, so the file is walked by hand, not by serde.
+
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::targets::{self, NodeType};
+use crate::cuda::rules::{Gpu, Target};
+use crate::format::fatbin::Version;
+use crate::format::text;
+
+const VERSION: &str = "1";
+const SIZE_LIMIT: u64 = 1 << 20;
+const TARGET_LIMIT: usize = 4096;
+/// The first is the documented one.
+const LIST_NAMES: &[&str] = &["target", "targets", "node", "nodes"];
+const KEYS: &[&str] = &["name", "driver", "gpu", "compute-capability", "partition", "constraint"];
+const EXAMPLE: &str = "hint: each node type is a [[target]] with a name, a driver and a gpu";
+
+/// A place in the text, and what is wrong there.
+type Mistake = (Range<usize>, String);
+type Value<'a> = Spanned<DeValue<'a>>;
+
+pub fn read(path: &Path) -> Result<Vec<NodeType>> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(SIZE_LIMIT + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= SIZE_LIMIT, "{} is larger than a targets file may be (1 MiB)", path.display());
+    let text = String::from_utf8(text::normalise(&bytes))
+        .map_err(|_| anyhow!("{} is not UTF-8 text\nhint: save it again as UTF-8", path.display()))?;
+    parse(&text).map_err(|(span, cause)| {
+        let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
+        anyhow!("{}: line {line}: {cause}", path.display())
+    })
+}
+
+fn parse(text: &str) -> Result<Vec<NodeType>, Mistake> {
+    let document = DeTable::parse(text).map_err(|error| {
+        let hint = "hint: the file is TOML; put text in quotes, as in driver = \"550.54.15\"";
+        (error.span().unwrap_or_default(), format!("{}\n{hint}", error.message().trim_end()))
+    })?;
+    let mut tables = Vec::new();
+    for (key, value) in document.get_ref() {
+        match (key.get_ref().to_ascii_lowercase().as_str(), value.get_ref()) {
+            ("version", _) if scalar(text, value)? == VERSION => {}
+            ("version", _) => {
+                return Err((
+                    value.span(),
+                    format!("this gpurun reads version {VERSION} of the format\nhint: upgrade gpurun"),
+                ));
+            }
+            (name, DeValue::Array(items)) if LIST_NAMES.contains(&name) => tables.extend(items.iter()),
+            (name, _) if LIST_NAMES.contains(&name) => {
+                return Err((key.span(), format!("{name} must be a list, written [[{name}]]\n{EXAMPLE}")));
+            }
+            (name, _) => return Err((key.span(), format!("unknown key '{name}'\n{EXAMPLE}"))),
+        }
+    }
+    tables.sort_by_key(|table| table.span().start);
+    let mut nodes = Vec::new();
+    for table in tables {
+        nodes.extend(entry(text, table)?);
+        if nodes.len() > TARGET_LIMIT {
+            return Err((table.span(), format!("there are more than {TARGET_LIMIT} targets")));
+        }
+    }
+    if nodes.is_empty() { Err((0..0, format!("there is no target\n{EXAMPLE}"))) } else { Ok(nodes) }
+}
+
+/// One node type for each GPU that the entry lists.
+fn entry(text: &str, table: &Value) -> Result<Vec<NodeType>, Mistake> {
+    let DeValue::Table(pairs) = table.get_ref() else {
+        return Err((table.span(), format!("a target must be a table\n{EXAMPLE}")));
+    };
+    let mut values: Vec<(&str, &Value)> = Vec::new();
+    for (key, value) in pairs {
+        let name = key.get_ref().to_ascii_lowercase().replace('_', "-");
+        let Some(known) = KEYS.iter().find(|known| **known == name) else {
+            return Err((
+                key.span(),
+                format!("unknown key '{}'\nhint: the keys are {}", key.get_ref(), KEYS.join(", ")),
+            ));
+        };
+        if values.iter().any(|(seen, _)| seen == known) {
+            return Err((key.span(), format!("{known} is given twice")));
+        }
+        values.push((known, value));
+    }
+    let get = |key: &str| values.iter().find(|(name, _)| *name == key).map(|&(_, value)| value);
+    let require = |key: &str| get(key).ok_or_else(|| (table.span(), format!("this target has no {key}\n{EXAMPLE}")));
+    let optional = |key: &str| get(key).map(|value| scalar(text, value)).transpose();
+
+    let driver = require("driver")?;
+    let driver = Some(scalar(text, driver)?.parse().map_err(|cause| (driver.span(), cause))?);
+    let capability = get("compute-capability").map(|value| {
+        let capability = Gpu::named(&scalar(text, value)?).ok().and_then(|gpu| gpu.capability);
+        capability.ok_or_else(|| (value.span(), "this is no compute capability\nhint: write it as in 8.6".to_owned()))
+    });
+    let capability = capability.transpose()?;
+    let gpus = require("gpu")?;
+    let gpus: Vec<&Value> = match gpus.get_ref() {
+        DeValue::Array(items) if !items.is_empty() => items.iter().collect(),
+        _ => vec![gpus],
+    };
+    let (name, partition, constraint) = (optional("name")?, optional("partition")?, optional("constraint")?);
+    let node = NodeType { name, partition, constraint, ..NodeType::default() };
+    let with_gpu = |value: &Value| {
+        let gpu = gpu(&scalar(text, value)?, capability).map_err(|cause| (value.span(), cause))?;
+        Ok(NodeType { target: Target { driver: driver.clone(), gpu: Some(gpu) }, ..node.clone() })
+    };
+    gpus.into_iter().take(TARGET_LIMIT + 1).map(with_gpu).collect()
+}
+
+/// A given capability stands in for a name that our tables lack.
+fn gpu(name: &str, capability: Option<Version>) -> Result<Gpu, String> {
+    match capability {
+        Some(capability) => Ok(Gpu::named(name).unwrap_or_else(|_| Gpu::with_capability(name, capability))),
+        None => targets::gpu(name),
+    }
+}
+
+/// A string, or a number as it was written: as a float, driver 418.40 would lose its zero.
+fn scalar(text: &str, value: &Value) -> Result<String, Mistake> {
+    match value.get_ref() {
+        DeValue::String(string) if string.trim().is_empty() => Err((value.span(), "this value is empty".into())),
+        DeValue::String(string) => Ok(string.trim().to_owned()),
+        DeValue::Integer(_) | DeValue::Float(_) => Ok(text.get(value.span()).unwrap_or_default().to_owned()),
+        other => Err((value.span(), format!("expected text in quotes, found {}", other.type_str()))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_in_any_case_numbers_and_lists_are_read() {
+        let nodes = parse("Version = 1\n[[Target]]\nNAME = 'old'\nDriver = 418.40\nGPU = ['V100', 7.5]\n").unwrap();
+        let summary = |node: &NodeType| {
+            let Target { driver, gpu } = node.target.clone();
+            format!("{} {} {}", node.name.as_ref().unwrap(), driver.unwrap(), gpu.unwrap().capability.unwrap())
+        };
+        assert_eq!(nodes.iter().map(summary).collect::<Vec<_>>(), ["old 418.40 7.0", "old 418.40 7.5"]);
+    }
+
+    #[test]
+    fn a_capability_stands_in_for_an_unknown_name() {
+        let nodes = parse("[[target]]\ndriver = '700'\ngpu = 'Z900'\ncompute_capability = '14.0'").unwrap();
+        assert_eq!(nodes[0].target.gpu.as_ref().unwrap().capability, Some(Version::new(14, 0)));
+    }
+
+    #[test]
+    fn a_mistake_gets_its_line_and_cause() {
+        let good = "[[target]]\ndriver = '550'\ngpu = 'a100'\n";
+        let cases = [
+            ("[[target]]\ngpu = 'a100'\n", 4, "has no driver"),
+            ("[[target]]\ndriver = 550.54.15\n", 5, "put text in quotes"),
+            ("[[target]]\ndriver = '12.4'\ngpu = 'a100'\n", 5, "looks like a CUDA version"),
+            ("[[target]]\ndriver = '550'\ngpu = 'RTX 6000'\n", 6, "ambiguous"),
+            ("[[target]]\ndriver = '550'\ngpu = []\n", 6, "found array"),
+            ("partiton = 'gpu'\n", 4, "unknown key 'partiton'"),
+            ("name = ''\n", 4, "empty"),
+            ("[cluster]\n", 4, "unknown key 'cluster'"),
+        ];
+        for (rest, line, cause) in cases {
+            let text = format!("{good}{rest}");
+            let (span, found) = parse(&text).unwrap_err();
+            assert_eq!(text[..span.start].matches('\n').count() + 1, line, "{rest}");
+            assert!(found.contains(cause), "{rest}: {found}");
+        }
+        assert!(parse("version = 2").unwrap_err().1.contains("version 1"));
+        assert!(parse("# nothing").unwrap_err().1.contains("no target"));
+    }
+}

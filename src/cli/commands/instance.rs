@@ -1,0 +1,172 @@
+//! `gpurun instance start`, `run`, `list` and `stop`, and launches into `instance://NAME`.
+
+use std::fs::OpenOptions;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use serde_json::json;
+
+use crate::launch::environment::Recipe;
+use crate::launch::instance;
+use crate::launch::instance::records::{Record, Records};
+use crate::plan::StartDirectory;
+use crate::report::{self, Exit, printable};
+use crate::request::launch::Request;
+use crate::request::settings::Settings;
+use crate::sys::process::send_signal;
+
+pub struct Start {
+    pub name: String,
+    pub pid_file: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct List {
+    /// Print JSON
+    #[arg(short, long)]
+    json: bool,
+    /// Show where the instances' output goes
+    #[arg(short, long)]
+    logs: bool,
+    #[arg(short, long, hide = true)]
+    all: bool,
+    /// Only instances whose name matches this pattern
+    name: Option<String>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Stop {
+    /// Stop all your instances on this node
+    #[arg(short, long)]
+    all: bool,
+    /// Kill them at once
+    #[arg(short = 'F', long)]
+    force: bool,
+    /// The signal to send, by name or number
+    #[arg(short, long, default_value = "INT", value_parser = parse_signal)]
+    signal: i32,
+    /// Kill what still runs after this many seconds
+    #[arg(short, long, default_value_t = 10, value_name = "SECONDS")]
+    timeout: u32,
+    /// A name, or a pattern
+    #[arg(required_unless_present = "all")]
+    name: Option<String>,
+}
+
+pub fn start(mut request: Request, start: Start, settings: &Settings) -> Result<u8> {
+    let settings = &settings.for_launch(&request.fetch);
+    request.isolation.pid = true;
+    let (is_fakeroot, is_contained) = (request.isolation.is_fakeroot, request.files.is_contained);
+    let Some(plan) = super::launch::plan(request, Some(start.name.clone()), settings)? else { return Ok(0) };
+    let records = Records::open()?;
+    let mut record = Record::new(&start.name, &plan.container, is_fakeroot, is_contained)?;
+    records.reserve(&record)?;
+    let [output, errors] = records.logs(&start.name).map(|log| {
+        OpenOptions::new()
+            .append(true)
+            .create(true)
+            .open(&log)
+            .with_context(|| format!("cannot open {}", log.display()))
+    });
+    record.init = instance::start(plan, settings, [output?, errors?])?;
+    record.is_ready = true;
+    let write_pid = |file: &PathBuf| {
+        std::fs::write(file, format!("{}\n", record.init.pid))
+            .with_context(|| format!("cannot write {}", file.display()))
+    };
+    if let Err(error) = records.save(&record).and_then(|()| start.pid_file.as_ref().map_or(Ok(()), write_pid)) {
+        signal(&record, libc::SIGKILL);
+        return Err(error);
+    }
+    report::note("instance started successfully");
+    Ok(0)
+}
+
+pub fn join(name: &str, mut request: Request) -> Result<u8> {
+    let record = Records::open()?.find(name)?;
+    if !request.layers.overlays.is_empty() {
+        bail!("a running instance takes no more overlays\nhint: give --overlay to `instance start`");
+    }
+    let container = record.container();
+    if request.gpu.covered.iter().any(|target| !container.binds.contains(target)) {
+        report::warning("binds are ignored in a running instance\nhint: give them to `instance start`");
+    }
+    request.files.is_contained |= record.is_contained;
+    let start = StartDirectory::new(&request.files, &container.home);
+    let recipe = Recipe::collect(&request.environment, &request.action, container)?;
+    if request.is_dry_run {
+        let lines = recipe.explain().into_iter().map(|line| format!("  {}\n", printable(line)));
+        let text =
+            format!("Instance:\n  {name}, process {}\nEnvironment:\n{}", record.init.pid, String::from_iter(lines));
+        return report::output(text).map(|()| 0);
+    }
+    let Err(error) = instance::join(&record, recipe, &start);
+    Err(error)
+}
+
+pub fn list(arguments: List) -> Result<u8> {
+    let records = Records::open()?;
+    let instances = matching(&records, arguments.name.as_deref())?;
+    let logs = |record: &Record| records.logs(&record.name).map(|log| log.display().to_string());
+    if arguments.json {
+        let describe = |record: &Record| {
+            let ([output, errors], image) = (logs(record), record.image.to_string_lossy());
+            json!({"instance": record.name, "pid": record.init.pid, "img": image, "ip": "", "logErrPath": errors, "logOutPath": output})
+        };
+        let document = json!({"instances": instances.iter().map(describe).collect::<Vec<_>>()});
+        return report::output(format!("{document:#}\n")).map(|()| 0);
+    }
+    let width = instances.iter().map(|record| record.name.len()).fold("INSTANCE NAME".len(), usize::max);
+    let row = |name: &str, pid: &str, rest: &str| format!("{name:width$}    {pid:7}  {}\n", printable(rest));
+    let mut table = row("INSTANCE NAME", "PID", if arguments.logs { "LOGS" } else { "IP    IMAGE" });
+    for record in &instances {
+        let ([output, errors], pid) = (logs(record), record.init.pid.to_string());
+        table += &match arguments.logs {
+            true => row(&record.name, &pid, &errors) + &row("", "", &output),
+            false => row(&record.name, &pid, &format!("      {}", record.image.display())),
+        };
+    }
+    report::output(table).map(|()| 0)
+}
+
+pub fn stop(arguments: Stop) -> Result<u8> {
+    let records = Records::open()?;
+    let instances = matching(&records, arguments.name.as_deref().filter(|_| !arguments.all))?;
+    if instances.is_empty() {
+        return Err(Exit::usage("no instance found\nhint: `gpurun instance list` shows those on this node"));
+    }
+    for record in &instances {
+        report::note(format_args!("stopping the instance {} (process {})", record.name, record.init.pid));
+        signal(record, if arguments.force { libc::SIGKILL } else { arguments.signal });
+    }
+    let deadline = Instant::now() + Duration::from_secs(arguments.timeout.into());
+    for record in &instances {
+        while record.init.is_running() {
+            if Instant::now() > deadline {
+                signal(record, libc::SIGKILL);
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        records.remove(&record.name)?;
+    }
+    Ok(0)
+}
+
+fn matching(records: &Records, pattern: Option<&str>) -> Result<Vec<Record>> {
+    let pattern = glob::Pattern::new(pattern.unwrap_or("*")).map_err(Exit::usage)?;
+    Ok(records.list()?.into_iter().filter(|record| pattern.matches(&record.name)).collect())
+}
+
+fn signal(record: &Record, number: i32) {
+    // It may have ended by itself.
+    let _ = send_signal(Pid::from_raw(record.init.pid), number);
+}
+
+fn parse_signal(text: &str) -> Result<i32, &'static str> {
+    let name = format!("SIG{}", text.to_uppercase().trim_start_matches("SIG"));
+    let number = text.parse().ok().filter(|number| (1..=64).contains(number));
+    number.or(name.parse::<Signal>().ok().map(|signal| signal as i32)).ok_or("no signal has that name or number")
+}

@@ -1,0 +1,114 @@
+//! `gpurun registry`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::pull::credentials::{Credential, Logins, Secret, ask};
+use crate::pull::reference::registry_name;
+use crate::pull::{self, Fetch};
+use crate::report;
+use crate::request::settings::Settings;
+use crate::request::{FetchRequest, variables};
+
+/// Log in to registries and out of them
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Debug, clap::Args)]
+struct CredentialFile {
+    /// Keep credentials in this Docker-style file [default: ~/.config/gpurun/auth.json]
+    #[arg(long, value_name = "FILE")]
+    authfile: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Check a user name and password with a registry, and keep them
+    Login(Login),
+    /// Forget the credentials for a registry
+    Logout {
+        /// docker://HOST, oras://HOST or HOST
+        registry: String,
+        #[command(flatten)]
+        file: CredentialFile,
+    },
+    /// Show the registries that you are logged in to
+    List {
+        #[command(flatten)]
+        file: CredentialFile,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+struct Login {
+    /// docker://HOST, oras://HOST or HOST
+    registry: String,
+    /// The user name; asked for if left out
+    #[arg(short, long, value_name = "NAME")]
+    username: Option<String>,
+    /// The password or token, which other users can see in the process list; asked for if left out
+    #[arg(short, long)]
+    password: Option<String>,
+    /// Read the password or token from standard input
+    #[arg(long, conflicts_with = "password", requires = "username")]
+    password_stdin: bool,
+    /// Use plain HTTP for the registry
+    #[arg(long, aliases = ["nohttps", "insecure"], short_alias = 'i')]
+    no_https: bool,
+    #[command(flatten)]
+    file: CredentialFile,
+}
+
+pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
+    let (Action::Login(Login { file, .. }) | Action::Logout { file, .. } | Action::List { file }) = &arguments.action;
+    let mut logins = Logins::open(file.authfile.as_deref())?;
+    let path = logins.path.clone();
+    match arguments.action {
+        Action::Login(login) => {
+            let registry = log_in(login, &mut logins, settings)?;
+            logins.save()?;
+            report::note(format_args!("logged in to {registry}; the credentials are in {}", path.display()));
+        }
+        Action::Logout { registry, .. } => {
+            let registry = registry_name(&registry)?;
+            ensure!(
+                logins.remove(&registry),
+                "{} has no credentials for {registry}\nhint: `gpurun registry list` shows those that it has",
+                path.display()
+            );
+            logins.save()?;
+            report::note(format_args!("logged out of {registry}"));
+        }
+        Action::List { .. } => {
+            let row = |(registry, user): (&str, String)| report::printable(format!("{registry:39} {user}")) + "\n";
+            report::output(
+                [("REGISTRY", "USER".into())].into_iter().chain(logins.list()).map(row).collect::<String>(),
+            )?;
+        }
+    }
+    Ok(0)
+}
+
+/// Returns the registry's name.
+fn log_in(login: Login, logins: &mut Logins, settings: &Settings) -> Result<String> {
+    let registry = registry_name(&login.registry)?;
+    let variable = |name| variables::value(name).map(|value| value.to_string_lossy().into_owned());
+    let user = login.username.or_else(|| variable("LOGIN_USERNAME")).map_or_else(|| ask("User name: ", true), Ok)?;
+    let given = login.password.or_else(|| variable("LOGIN_PASSWORD").filter(|_| !login.password_stdin));
+    let password = given.map_or_else(|| ask("Password or token: ", false), Ok)?;
+    ensure!(
+        !user.is_empty() && !password.is_empty(),
+        "a login needs a user name and a password\nhint: pass --username NAME --password-stdin"
+    );
+    logins.add(&registry, &user, &password)?;
+    let no_https = login.no_https || login.registry.starts_with("http://");
+    let request = FetchRequest { no_https, ..FetchRequest::default() };
+    let credential = Credential { secret: Secret::Password { user, password }, origin: "this command".into() };
+    pull::check_login(&registry, credential, &Fetch::new(&request, settings)?)
+        .with_context(|| format!("cannot log in to {registry}"))?;
+    Ok(registry)
+}

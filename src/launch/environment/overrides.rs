@@ -1,0 +1,130 @@
+//! The variables that the user sets on purpose: `--env`, `--env-file` and `APPTAINERENV_NAME`.
+
+use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::{Container, TIME_LIMIT, Variables};
+use crate::report::{self, Exit};
+use crate::request::EnvironmentRequest;
+use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
+
+/// Weakest first.
+pub const PREFIXES: [&str; 3] = ["SINGULARITYENV_", "APPTAINERENV_", "GPURUNENV_"];
+
+pub struct Override {
+    pub value: Bytes,
+    /// The flag or variable that it came from.
+    pub origin: String,
+}
+
+pub fn collect(
+    request: &EnvironmentRequest,
+    host: &Variables,
+    container: &Container,
+) -> Result<BTreeMap<Bytes, Override>> {
+    let mut overrides = BTreeMap::new();
+    let mut add = |(name, value), origin: String| drop(overrides.insert(name, Override { value, origin }));
+    for prefix in PREFIXES {
+        for (variable, value) in host {
+            if let Some(name) = variable.strip_prefix(prefix.as_bytes()) {
+                add((name.to_vec(), value.clone()), String::from_utf8_lossy(variable).into_owned());
+            }
+        }
+    }
+    for file in &request.files {
+        read_file(file, host, container)?
+            .into_iter()
+            .for_each(|pair| add(pair, format!("--env-file {}", file.display())));
+    }
+    for text in &request.assignments {
+        split_flag(text.as_bytes())?.into_iter().for_each(|pair| add(pair, "--env".into()));
+    }
+    overrides.retain(|name: &Bytes, Override { origin, .. }| {
+        match &name[..] {
+            b"" => report::warning(format_args!("{origin}: a variable with no name is ignored")),
+            b"HOME" => report::warning(format_args!("{origin}: HOME cannot be set this way\nhint: use --home")),
+            b"UID" | b"GID" => {}
+            _ => return true,
+        }
+        false
+    });
+    Ok(overrides)
+}
+
+/// With one `=` the value is all that follows. With more, it is a comma-separated list in which quotes protect commas.
+fn split_flag(text: &[u8]) -> Result<Vec<(Bytes, Bytes)>> {
+    let items: Vec<Bytes> = match memchr::memchr_iter(b'=', text).count() {
+        0 | 1 => vec![text.strip_prefix(b"\"").and_then(|inner| inner.strip_suffix(b"\"")).unwrap_or(text).to_vec()],
+        _ => {
+            let mut reader =
+                csv::ReaderBuilder::new().has_headers(false).terminator(csv::Terminator::Any(0)).from_reader(text);
+            reader.byte_records().next().transpose()?.iter().flatten().map(<[u8]>::to_vec).collect()
+        }
+    };
+    let split = |item: &Bytes| match memchr::memchr(b'=', item) {
+        Some(mark) => Ok((item[..mark].to_vec(), item[mark + 1..].to_vec())),
+        None => Err(Exit::usage(format_args!(
+            "--env {}: `{}` is not NAME=VALUE\nhint: give each variable its own --env, or quote as in --env '\"A=1,2\",B=3'",
+            String::from_utf8_lossy(text),
+            String::from_utf8_lossy(item)
+        ))),
+    };
+    items.iter().map(split).collect()
+}
+
+/// Evaluates a file as shell. It sees the host's variables, and yields those that it assigns or exports.
+fn read_file(file: &Path, host: &Variables, container: &Container) -> Result<Vec<(Bytes, Bytes)>> {
+    let mut shell = Shell::new("gpurun", Vec::new(), Powers::VariablesOnly, TIME_LIMIT);
+    let text = shell.read_script(file).with_context(|| format!("cannot read --env-file {}", file.display()))?;
+    let has_old_mac_lines = text.trim_ascii_end().contains(&b'\r') && !text.contains(&b'\n');
+    if text.contains(&0) || has_old_mac_lines {
+        bail!(
+            "--env-file {} is not a text file\nhint: save it as UTF-8, with Unix or Windows line endings",
+            file.display()
+        );
+    }
+    for (name, value) in host.iter().filter(|(name, _)| is_name(name) && *name != b"IFS") {
+        shell.set(&String::from_utf8_lossy(name), value);
+    }
+    for name in ["APPTAINER_IMAGE", "SINGULARITY_IMAGE"] {
+        shell.set(name, container.image.as_os_str().as_bytes());
+    }
+    shell.export_all();
+    match shell.source(file, &text) {
+        Ok(_) | Err(Stop::Exit(0)) => Ok(shell.exported()),
+        Err(Stop::Failed(text)) => {
+            bail!("{text}\nhint: an --env-file is read as shell, so quote a value with spaces: NAME=\"a b\"")
+        }
+        Err(_) => bail!("--env-file {} ended with a failure", file.display()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flag_with_one_equals_sign_is_one_variable_and_otherwise_a_list() {
+        let cases: [(&str, &[(&str, &str)]); 8] = [
+            ("A=", &[("A", "")]),
+            ("A=0,1,2", &[("A", "0,1,2")]),
+            ("A=\"q\"", &[("A", "\"q\"")]),
+            ("\"A=a b\"", &[("A", "a b")]),
+            ("A=x=y", &[("A", "x=y")]),
+            ("A=1,B=2\n3", &[("A", "1"), ("B", "2\n3")]),
+            ("\"A=1,2\",B=3", &[("A", "1,2"), ("B", "3")]),
+            ("A={\"a\":\"b=c\"}", &[("A", "{\"a\":\"b=c\"}")]),
+        ];
+        for (text, expected) in cases {
+            let expected: Vec<(Bytes, Bytes)> =
+                expected.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+            assert_eq!(split_flag(text.as_bytes()).unwrap(), expected, "--env {text}");
+        }
+        for text in ["", "A", "A=1,B=2,3"] {
+            assert_eq!(split_flag(text.as_bytes()).unwrap_err().downcast::<Exit>().unwrap().status, 1, "--env {text}");
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Sources the image's environment scripts, and puts the user's overrides and the host's variables around them.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+
+use super::{DEFAULT_PATH, LIBRARIES, Recipe, TIME_LIMIT, Variables, action, append_missing};
+use crate::report::{self, Exit};
+use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
+
+pub const FOLDER: &str = "/.singularity.d/env";
+/// Overrides come straight after this script, and `PATH` is adjusted in the next. Later ones beat both.
+const BASE: &str = "99-base.sh";
+const RUNTIME_VARIABLES: &str = "99-runtimevars.sh";
+const FROM_DOCKER: [&str; 2] = ["10-docker2singularity.sh", "10-docker.sh"];
+const PATH_OVERRIDES: [&str; 3] = ["PREPEND_PATH", "APPEND_PATH", "PATH"];
+
+pub struct Ending {
+    pub variables: Variables,
+    /// What a script asked to run in the command's place.
+    pub replacement: Option<Vec<Bytes>>,
+}
+
+pub fn run(recipe: &Recipe) -> Result<Ending> {
+    let name = format!("/.singularity.d/actions/{}", action::name(&recipe.action));
+    let mut shell = Shell::new(&name, action::arguments(&recipe.action), Powers::All, TIME_LIMIT);
+    let start = std::env::current_dir().unwrap_or_default();
+    shell.export("HOME", recipe.container.home.as_os_str().as_bytes());
+    shell.export("PWD", spelling_of(&start, recipe).as_os_str().as_bytes());
+    for name in
+        ["APPTAINER_NAME", "APPTAINER_CONTAINER", "APPTAINER_INSTANCE", "SINGULARITY_APPNAME", "SINGULARITY_SHELL"]
+    {
+        if let Some(value) = recipe.inherited.get(name.as_bytes()) {
+            shell.export(name, value);
+            shell.make_read_only(name);
+        }
+    }
+    let outcome = source_all(&mut shell, recipe);
+    // As in Singularity, a script's `cd` does not move the command.
+    if std::env::current_dir().is_ok_and(|now| now != start) {
+        let _ = std::env::set_current_dir(&start);
+    }
+    shell.export("PWD", spelling_of(&start, recipe).as_os_str().as_bytes());
+    let replacement = match outcome {
+        Ok(()) => None,
+        Err(Stop::Exec(command)) => Some(command),
+        Err(stop) => return Err(failure(stop)),
+    };
+    Ok(Ending { variables: with_inherited(&shell, recipe), replacement })
+}
+
+/// The error for a script that ended the launch.
+pub fn failure(stop: Stop) -> anyhow::Error {
+    match stop {
+        Stop::Exit(status) => Exit { status, text: String::new() }.into(),
+        Stop::Exec(_) => anyhow!("a script of the image tried to replace gpurun"),
+        Stop::Failed(text) => anyhow!("{text}\nhint: mend the image's script, or bind an empty file over it"),
+    }
+}
+
+/// The host's `$PWD` if that leads here, since it keeps the symlinks by which the user came.
+fn spelling_of(directory: &Path, recipe: &Recipe) -> PathBuf {
+    let host = recipe.inherited.get(&b"PWD"[..]).map(|path| Path::new(std::ffi::OsStr::from_bytes(path)));
+    let leads_here = |path: &&Path| {
+        *path != directory && path.is_absolute() && path.canonicalize().is_ok_and(|real| real == directory)
+    };
+    host.filter(leads_here).unwrap_or(directory).to_owned()
+}
+
+fn source_all(shell: &mut Shell, recipe: &Recipe) -> Result<(), Stop> {
+    let Ok(entries) = std::fs::read_dir(FOLDER) else {
+        // Images from before Singularity 2.3, and bare root file systems.
+        source(shell, Path::new("/environment"))?;
+        complete_path(shell);
+        let paths = apply_overrides(shell, recipe)?;
+        adjust_path(shell, paths);
+        return Ok(());
+    };
+    let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+    names.retain(|name| name.as_bytes().ends_with(b".sh") && !name.as_bytes().starts_with(b"."));
+    // These two steps happen whether or not the image has their files.
+    names.extend([BASE, RUNTIME_VARIABLES].map(Into::into));
+    names.sort_unstable();
+    names.dedup();
+    let mut paths = PathOverrides::default();
+    for name in names {
+        if name.as_bytes() >= b"90-environment.sh".as_slice() && shell.get("PATH").is_none() {
+            complete_path(shell);
+        }
+        source(shell, &Path::new(FOLDER).join(&name))?;
+        if name == BASE {
+            paths = apply_overrides(shell, recipe)?;
+        } else if name == RUNTIME_VARIABLES {
+            adjust_path(shell, std::mem::take(&mut paths));
+        } else if FROM_DOCKER.iter().any(|docker| name == *docker) {
+            complete_path(shell);
+        }
+    }
+    Ok(())
+}
+
+fn source(shell: &mut Shell, script: &Path) -> Result<(), Stop> {
+    if !script.is_file() {
+        return Ok(());
+    }
+    report::debug(format_args!("sourcing {}", script.display()));
+    match shell.read_script(script) {
+        Ok(text) => shell.source(script, &text).map(drop).inspect_err(|stop| {
+            if let Stop::Exit(status @ 1..) = stop {
+                report::error(format_args!("{} ended the launch with status {status}", script.display()));
+            }
+        }),
+        Err(error) => {
+            report::warning(format_args!("cannot read {}: {error}", script.display()));
+            Ok(())
+        }
+    }
+}
+
+fn complete_path(shell: &mut Shell) {
+    let mut path = shell.get("PATH").unwrap_or_default().to_vec();
+    DEFAULT_PATH.split(':').for_each(|directory| append_missing(&mut path, directory.as_bytes()));
+    shell.export("PATH", &path);
+}
+
+/// The values of [`PATH_OVERRIDES`].
+type PathOverrides = [Bytes; 3];
+
+/// Every value is expanded against the image's variables, so their order does not matter.
+fn apply_overrides(shell: &mut Shell, recipe: &Recipe) -> Result<PathOverrides, Stop> {
+    let (mut paths, mut values) = (PathOverrides::default(), Vec::new());
+    for (name, given) in recipe.overrides.iter().filter(|(name, _)| is_name(name)) {
+        let name = String::from_utf8_lossy(name);
+        let expanded = if recipe.request.no_eval {
+            Some(given.value.clone())
+        } else {
+            shell.expand(&given.origin, &given.value)?
+        };
+        let mut value = expanded.unwrap_or_else(|| {
+            report::warning(format_args!("{}: the value of {name} is not valid shell, and is kept as it is\nhint: --no-eval keeps all values as they are", given.origin));
+            given.value.clone()
+        });
+        if name == "LD_LIBRARY_PATH" && !value.is_empty() {
+            value.extend([b":", LIBRARIES].concat());
+        }
+        match PATH_OVERRIDES.iter().position(|special| name == *special) {
+            Some(index) => paths[index] = value,
+            None => values.push((name, value)),
+        }
+    }
+    values.iter().for_each(|(name, value)| shell.export(name, value));
+    Ok(paths)
+}
+
+fn adjust_path(shell: &mut Shell, [before, after, whole]: PathOverrides) {
+    let pieces = if whole.is_empty() {
+        vec![&before[..], shell.get("PATH").unwrap_or_default(), &after]
+    } else {
+        vec![&whole[..]]
+    };
+    let path = pieces.into_iter().filter(|piece| !piece.is_empty()).collect::<Vec<_>>().join(&b':');
+    shell.export("PATH", &path);
+}
+
+/// What the scripts exported, and the host's variables that they did not touch.
+fn with_inherited(shell: &Shell, recipe: &Recipe) -> Variables {
+    let mut variables: Variables = shell.exported().into_iter().collect();
+    for (name, value) in &recipe.inherited {
+        match std::str::from_utf8(name).ok().and_then(|name| shell.get(name)) {
+            None => drop(variables.entry(name.clone()).or_insert_with(|| value.clone())),
+            Some([]) => drop(variables.remove(name)),
+            Some(_) => {}
+        }
+    }
+    let unseen = recipe.overrides.iter().filter(|(name, _)| !is_name(name));
+    variables.extend(unseen.map(|(name, given)| (name.clone(), given.value.clone())));
+    variables
+}

@@ -1,0 +1,82 @@
+//! Writes to ext3 images, through fuse2fs.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::unistd::{getegid, geteuid};
+
+use super::helper::{FUSE2FS, Helper};
+use super::lock::Lock;
+use crate::format::ext::Superblock;
+use crate::format::region::Region;
+use crate::image::Volume;
+use crate::{host, report, serve};
+
+/// The programs get the locked file as their standard input. Its real name may hold commas, or lead elsewhere by now.
+const IMAGE: &str = "/proc/self/fd/0";
+/// e2fsck's statuses below this mean that the file system is now sound.
+const ERRORS_LEFT: i32 = 4;
+
+/// Runs on the host. It also says so if the node lacks what writing needs, and repairs what a killed writer left.
+pub fn lock_for_writing(volume: &Volume) -> Result<Lock> {
+    let path = volume.path.display();
+    let region = volume.region().with_context(|| format!("{path} is no ext3 image"))?;
+    FUSE2FS.find().with_context(|| format!("cannot write to {path}"))?;
+    ensure!(
+        serve::is_available(),
+        "cannot write to {path}: that needs /dev/fuse, which this node lacks\nhint: add :ro, or use a directory"
+    );
+    let lock = Lock::new(volume, region)?;
+    let superblock = Superblock::read(region).with_context(|| format!("cannot read {path}"))?;
+    if superblock.has_errors() {
+        bail!("cannot write to {path}: its file system has errors\nhint: {}", repair_hint(volume, region));
+    } else if !superblock.is_clean() {
+        repair(volume, region, &lock)?;
+    }
+    Ok(lock)
+}
+
+/// fuse2fs keeps no journal. Once it has been killed, its maps of free blocks are stale, and writing would overwrite files.
+fn repair(volume: &Volume, region: &Region, lock: &Lock) -> Result<()> {
+    let path = volume.path.display();
+    let failure = |cause: &str| {
+        anyhow!(
+            "cannot write to {path}: it was not closed properly, and {cause}\nhint: {}",
+            repair_hint(volume, region)
+        )
+    };
+    let program = host::find_system_program("e2fsck").ok_or_else(|| failure("this node lacks e2fsck"))?;
+    report::note(format_args!("{path} was not closed properly, so e2fsck is checking it"));
+    let mut check = Command::new(program);
+    check.args(["-f", "-y", &format!("{IMAGE}?offset={}", region.start)]).stdin(lock.image.try_clone()?);
+    let output = check.output().map_err(|error| failure(&format!("e2fsck did not start: {error}")))?;
+    report::debug(String::from_utf8_lossy(&output.stdout));
+    match output.status.code() {
+        Some(..ERRORS_LEFT) => Ok(()),
+        _ => Err(failure("e2fsck could not repair it")),
+    }
+}
+
+fn repair_hint(volume: &Volume, region: &Region) -> String {
+    let offset = if region.start == 0 { String::new() } else { format!("?offset={}", region.start) };
+    format!("keep a copy, and run e2fsck -f '{}{offset}'", volume.path.display())
+}
+
+/// Mounts an ext3 file system on `at`, writable.
+pub fn mount_writable_ext(volume: &Volume, lock: Lock, at: &Path) -> Result<()> {
+    // The kernel refuses to change a file whose owner the user namespace does not map, so all show as the caller's.
+    let mut options = format!("fakeroot,uid={},gid={}", geteuid(), getegid());
+    if let Some(region) = volume.region().filter(|region| region.start != 0) {
+        options += &format!(",offset={}", region.start);
+    }
+    let helper = Helper {
+        program: &FUSE2FS,
+        arguments: &|_| [IMAGE, "-f", "-o", &options].map(String::from).into(),
+        directories: &[],
+        input: Some(lock.image.as_fd()),
+        lifeline: Some(lock.lifeline.1.as_fd()),
+    };
+    helper.mount(at).with_context(|| format!("cannot write to {}", volume.path.display()))
+}

@@ -1,0 +1,221 @@
+//! Where credentials for registries come from, and the file in which `registry login` keeps them.
+//!
+//! No type here can be printed, and no error quotes a file or a helper's output.
+
+use std::io::{self, BufRead, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use docker_credential::{CredentialRetrievalError as Retrieval, DockerCredential};
+use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
+use serde_json::{Map, Value, json};
+
+use super::pending;
+use super::reference::{DOCKER_HUB, registry_name};
+use crate::format::text;
+use crate::report;
+use crate::request::settings::folders;
+use crate::request::{FetchRequest, variables};
+
+/// Docker files its own registry under this name.
+const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
+
+#[derive(Clone)]
+pub struct Credential {
+    pub secret: Secret,
+    /// Where it was found, for messages.
+    pub origin: String,
+}
+
+#[derive(Clone)]
+pub enum Secret {
+    Password { user: String, password: String },
+    IdentityToken(String),
+}
+
+impl Credential {
+    pub fn basic_header(&self) -> Option<String> {
+        match &self.secret {
+            Secret::Password { user, password } => Some(format!("Basic {}", encode(user, password))),
+            Secret::IdentityToken(_) => None,
+        }
+    }
+}
+
+fn encode(user: &str, password: &str) -> String {
+    BASE64_STANDARD.encode(format!("{user}:{password}"))
+}
+
+/// What the user gave for this run. It beats every file.
+pub fn given(request: &FetchRequest) -> Result<Option<Credential>> {
+    let find = |flag: &Option<String>, name: &str| {
+        let unprefixed = || Some((name.to_owned(), std::env::var_os(name).filter(|value| !value.is_empty())?));
+        let variable =
+            || variables::find(name).or_else(unprefixed).map(|(name, it)| (name, it.to_string_lossy().into()));
+        flag.clone().map(|value| ("the command line".to_owned(), value)).or_else(variable)
+    };
+    let mut user = find(&request.docker_username, "DOCKER_USERNAME");
+    let mut password = find(&request.docker_password, "DOCKER_PASSWORD");
+    if request.docker_login || variables::switch("DOCKER_LOGIN")? == Some(true) {
+        let typed = |text| Some(("the terminal".to_owned(), text));
+        user = if user.is_some() { user } else { typed(ask("Registry user name: ", true)?) };
+        password = typed(ask("Registry password: ", false)?);
+    }
+    match (user, password) {
+        (Some((_, user)), Some((origin, password))) => {
+            Ok(Some(Credential { secret: Secret::Password { user, password }, origin }))
+        }
+        (Some((origin, _)), None) | (None, Some((origin, _))) => {
+            report::warning(format_args!("{origin} is not used: a registry needs both a user name and a password"));
+            Ok(None)
+        }
+        (None, None) => Ok(None),
+    }
+}
+
+/// Reads one line of standard input.
+pub fn ask(prompt: &str, echoes: bool) -> Result<String> {
+    let input = io::stdin();
+    let terminal = tcgetattr(&input).ok();
+    if let Some(mut hidden) = terminal.clone().filter(|_| !echoes) {
+        hidden.local_flags.remove(LocalFlags::ECHO);
+        hidden.local_flags.insert(LocalFlags::ECHONL);
+        tcsetattr(&input, SetArg::TCSANOW, &hidden)?;
+    }
+    if input.is_terminal() {
+        let _ = io::stderr().write_all(prompt.as_bytes());
+    }
+    let mut line = Vec::new();
+    let outcome = io::Read::take(input.lock(), 1 << 20).read_until(b'\n', &mut line);
+    terminal.iter().try_for_each(|shown| tcsetattr(&input, SetArg::TCSANOW, shown))?;
+    outcome.context("cannot read standard input")?;
+    Ok(String::from_utf8_lossy(&text::normalise(&line)).trim_end_matches('\n').to_owned())
+}
+
+/// From the first file that has any for the registry, or names a helper that has.
+pub fn stored(registry: &str, request: &FetchRequest) -> Result<Option<Credential>> {
+    if let Some(chosen) = chosen_file(request.authfile.as_deref()) {
+        return look_up(&chosen, registry);
+    }
+    for file in default_files().iter().filter(|file| file.exists()) {
+        // Another program's file must not stand in the way of a public image.
+        match look_up(file, registry) {
+            Ok(None) => {}
+            Ok(found) => return Ok(found),
+            Err(error) => report::warning(format_args!("{error:#}")),
+        }
+    }
+    Ok(None)
+}
+
+fn chosen_file(flag: Option<&Path>) -> Option<PathBuf> {
+    flag.map(Path::to_owned).or_else(|| variables::value("AUTH_FILE").map(PathBuf::from))
+}
+
+fn own_file() -> Option<PathBuf> {
+    let base = folders::absolute_variable("XDG_CONFIG_HOME").or_else(|| Some(folders::home()?.join(".config")))?;
+    Some(base.join("gpurun/auth.json"))
+}
+
+/// gpurun's, Apptainer's, Singularity's, Docker's and Podman's.
+fn default_files() -> Vec<PathBuf> {
+    let home = folders::home();
+    let folder =
+        |variable, default| folders::absolute_variable(variable).or_else(|| Some(home.as_ref()?.join(default)));
+    let files = [
+        own_file(),
+        folder("APPTAINER_CONFIGDIR", ".apptainer").map(|it| it.join("docker-config.json")),
+        folder("SINGULARITY_CONFIGDIR", ".singularity").map(|it| it.join("docker-config.json")),
+        folder("DOCKER_CONFIG", ".docker").map(|it| it.join("config.json")),
+        folders::absolute_variable("REGISTRY_AUTH_FILE"),
+        folders::absolute_variable("XDG_RUNTIME_DIR").map(|it| it.join("containers/auth.json")),
+        folder("XDG_CONFIG_HOME", ".config").map(|it| it.join("containers/auth.json")),
+    ];
+    files.into_iter().flatten().collect()
+}
+
+fn look_up(file: &Path, registry: &str) -> Result<Option<Credential>> {
+    let document = serde_json::to_vec(&read(file)?)?;
+    let keys =
+        if registry == DOCKER_HUB { vec![DOCKER_HUB_KEY, DOCKER_HUB, "index.docker.io"] } else { vec![registry] };
+    for key in keys {
+        let secret = match docker_credential::get_credential_from_reader(document.as_slice(), key) {
+            Ok(DockerCredential::UsernamePassword(user, password)) => Secret::Password { user, password },
+            Ok(DockerCredential::IdentityToken(token)) => Secret::IdentityToken(token),
+            Err(Retrieval::NoCredentialConfigured) => continue,
+            Err(Retrieval::HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => continue,
+            Err(error) => {
+                let cause = match error {
+                    Retrieval::HelperFailure { helper, .. } => format!("its helper {helper} fails"),
+                    Retrieval::HelperCommunicationError => "its helper (docker-credential-*) is not on PATH".into(),
+                    Retrieval::MalformedHelperResponse => "its helper's answer is malformed".into(),
+                    _ => "its entry is malformed".into(),
+                };
+                bail!("{} gives no credentials for {registry}: {cause}", file.display());
+            }
+        };
+        return Ok(Some(Credential { secret, origin: file.display().to_string() }));
+    }
+    Ok(None)
+}
+
+fn read(file: &Path) -> Result<Map<String, Value>> {
+    let text = text::read(file)?;
+    serde_json::from_str(if text.trim().is_empty() { "{}" } else { &text })
+        .map_err(|error| anyhow!("{}, line {}: this is not a JSON file of credentials", file.display(), error.line()))
+}
+
+/// The file that `registry` edits. Its format is Docker's, and what gpurun does not know in it is kept.
+pub struct Logins {
+    pub path: PathBuf,
+    document: Map<String, Value>,
+    entries: Map<String, Value>,
+}
+
+impl Logins {
+    pub fn open(flag: Option<&Path>) -> Result<Logins> {
+        let path = chosen_file(flag).or_else(own_file).context("you have no home folder\nhint: pass --authfile")?;
+        let mut document = if path.exists() { read(&path)? } else { Map::new() };
+        let entries = match document.remove("auths") {
+            Some(Value::Object(entries)) => entries,
+            _ => Map::new(),
+        };
+        Ok(Logins { path, document, entries })
+    }
+
+    /// Each registry with its user's name.
+    pub fn list(&self) -> impl Iterator<Item = (&str, String)> {
+        self.entries.iter().map(|(registry, entry)| {
+            let pair =
+                entry["auth"].as_str().and_then(|text| String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok());
+            (registry.as_str(), pair.and_then(|pair| Some(pair.split_once(':')?.0.to_owned())).unwrap_or_default())
+        })
+    }
+
+    pub fn add(&mut self, registry: &str, user: &str, password: &str) -> Result<()> {
+        ensure!(!user.contains(':'), "a user name cannot hold a colon");
+        self.remove(registry);
+        let key = if registry == DOCKER_HUB { DOCKER_HUB_KEY } else { registry };
+        self.entries.insert(key.into(), json!({ "auth": encode(user, password) }));
+        Ok(())
+    }
+
+    /// Says whether there was an entry.
+    pub fn remove(&mut self, registry: &str) -> bool {
+        let before = self.entries.len();
+        self.entries.retain(|key, _| !registry_name(key).is_ok_and(|name| name == registry));
+        self.entries.len() < before
+    }
+
+    pub fn save(mut self) -> Result<()> {
+        // A link to a shared file stays a link.
+        let path = self.path.canonicalize().unwrap_or(self.path);
+        let folder = pending::folder_of(&path);
+        if !folder.exists() {
+            folders::make_private(folder)?;
+        }
+        self.document.insert("auths".into(), self.entries.into());
+        pending::write_private(&path, format!("{:#}\n", Value::from(self.document)).as_bytes())
+    }
+}

@@ -1,0 +1,163 @@
+//! Streams an image's layers into the SquashFS writer, and merges their names in memory.
+//!
+//! Layers are read from the top down, so that a file which a higher layer deletes or replaces is passed over and never
+//! stored. Their names are then applied from the bottom up. Only if that shows a file to be needed after all, as when
+//! a hard link keeps a deleted one alive, is its layer read a second time.
+
+mod change;
+mod merge;
+mod shadow;
+pub mod stream;
+pub mod tarball;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet};
+use std::io::{self, Read};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use oci_spec::image::Digest;
+
+pub use self::change::clean;
+use self::change::{Change, Effect};
+use self::shadow::Shadow;
+use self::stream::{ReadAhead, RegionReader};
+use self::tarball::Entry;
+use super::digest::Hasher;
+use crate::format::region::Region;
+use crate::format::squashfs::write::{Body, Catalogue, MAX_FILE_SIZE, MAX_NODES, NodeIndex, Writer};
+use crate::report::progress::Task;
+
+/// The most bytes of names, link targets and attributes in all layers. A million real files have about 100 MiB.
+const MAX_NAME_BYTES: usize = 1 << 30;
+
+pub struct Layer<'a> {
+    /// For messages.
+    pub name: String,
+    /// As stored.
+    pub size: u64,
+    /// The digest of the tar stream, which the image's configuration calls its diff ID.
+    pub content_digest: Option<Digest>,
+    /// Gives the stored bytes once they are there and have their digest.
+    pub open: Box<dyn Fn() -> Result<Region> + 'a>,
+}
+
+#[derive(Default)]
+struct Totals {
+    entries: usize,
+    name_bytes: usize,
+    content_bytes: u64,
+}
+
+impl Totals {
+    fn add(&mut self, entry: &Entry) -> Result<()> {
+        let xattr_bytes = entry.xattrs.iter().map(|pair| size_of_val(pair) + pair.0.len() + pair.1.len());
+        self.entries += 1;
+        self.name_bytes += entry.path.len() + entry.target.len() + xattr_bytes.sum::<usize>();
+        self.content_bytes = self.content_bytes.saturating_add(entry.size);
+        ensure!(self.entries <= MAX_NODES, "the layers have more than {MAX_NODES} entries");
+        ensure!(self.name_bytes <= MAX_NAME_BYTES, "the layers have more than 1 GiB of names and attributes");
+        // A sparse file of any size takes a few bytes of a layer.
+        ensure!(self.content_bytes <= MAX_FILE_SIZE, "the layers have more than 1 TiB of content");
+        Ok(())
+    }
+}
+
+/// Takes the lowest layer first.
+pub fn flatten(layers: &[Layer], writer: &mut Writer, task: &Task) -> Result<Catalogue> {
+    let mut catalogue = Catalogue::default();
+    let mut unread = Vec::new();
+    for (layer, changes) in layers.iter().zip(read_from_the_top(layers, writer, task)?.into_iter().rev()) {
+        unread.push(merge::apply(&mut catalogue, changes).with_context(|| layer.name.clone())?);
+    }
+    let needed = still_named(&catalogue, unread.iter().flatten().map(|&(_, node)| node).collect());
+    for (layer, files) in layers.iter().zip(unread) {
+        let files: HashMap<usize, NodeIndex> = files.into_iter().filter(|(_, node)| needed.contains(node)).collect();
+        if !files.is_empty() {
+            read(layer, None, |number, entry, content| {
+                if let Some(&node) = files.get(&number) {
+                    catalogue.node_mut(node).body = Body::File(writer.add(content, entry.size)?);
+                }
+                Ok(())
+            })?;
+        }
+    }
+    Ok(catalogue)
+}
+
+fn read_from_the_top(layers: &[Layer], writer: &mut Writer, task: &Task) -> Result<Vec<Vec<Change>>> {
+    let mut read_layers: Vec<Vec<Change>> = Vec::new();
+    let (mut shadow, mut totals) = (Shadow::default(), Totals::default());
+    for layer in layers.iter().rev() {
+        if let Some(above) = read_layers.last() {
+            shadow.add(above);
+        }
+        let mut changes = Vec::new();
+        read(layer, Some(task), |_, entry, content| {
+            totals.add(&entry)?;
+            let size = entry.size;
+            let Change { path, effect } = Change::of(entry)?;
+            let effect = match effect {
+                Effect::AddUnread(mut node) if !shadow.hides(&path) => {
+                    node.body = Body::File(writer.add(content, size)?);
+                    Effect::Add(node)
+                }
+                other => other,
+            };
+            changes.push(Change { path, effect });
+            Ok(())
+        })?;
+        read_layers.push(changes);
+    }
+    Ok(read_layers)
+}
+
+/// Visits a layer's entries, each with its number and content, and then checks the digest of it all.
+fn read(
+    layer: &Layer,
+    task: Option<&Task>,
+    mut visit: impl FnMut(usize, Entry, &mut dyn Read) -> Result<()>,
+) -> Result<()> {
+    let stored = Counted { source: RegionReader((layer.open)()?), task };
+    std::thread::scope(|scope| {
+        let hasher = layer.content_digest.as_ref().map(Hasher::expecting).transpose()?;
+        let mut tarball = tarball::Reader::new(ReadAhead::start(scope, stream::decompress(stored)?, hasher)?);
+        for number in 0.. {
+            let Some(entry) = tarball.next_entry()? else { break };
+            let path = entry.path.clone();
+            visit(number, entry, &mut tarball).with_context(|| shown(&path))?;
+        }
+        let hasher = tarball.into_source().finish()?;
+        let verdict = hasher.map_or(Ok(()), Hasher::verify);
+        verdict.map_err(|cause| anyhow!("it is damaged: {cause}\nhint: save, copy or push the image again"))
+    })
+    .with_context(|| layer.name.clone())
+}
+
+fn still_named(catalogue: &Catalogue, candidates: HashSet<NodeIndex>) -> HashSet<NodeIndex> {
+    if candidates.is_empty() {
+        return candidates;
+    }
+    let named = catalogue.directories().into_iter().flat_map(|directory| catalogue.children(directory));
+    named.map(|(_, node)| node).filter(|node| candidates.contains(node)).collect()
+}
+
+/// An entry's name for a message.
+fn shown(path: &[u8]) -> String {
+    const LONGEST: usize = 300;
+    let ellipsis = if path.len() > LONGEST { "..." } else { "" };
+    crate::report::printable(String::from_utf8_lossy(&path[..path.len().min(LONGEST)])) + ellipsis
+}
+
+struct Counted<'a> {
+    source: RegionReader,
+    task: Option<&'a Task>,
+}
+
+impl Read for Counted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        self.task.inspect(|task| task.advance(count as u64));
+        Ok(count)
+    }
+}

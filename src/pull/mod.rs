@@ -1,0 +1,142 @@
+//! Fetches, converts and caches images.
+//!
+//! A `source` is read through `remote` or `archive`, its `layers` stream through `convert` into a `pending` file, and
+//! that becomes an entry of the `cache` or the user's `output`. All of it runs in a `child`.
+
+mod archive;
+pub mod cache;
+pub mod child;
+mod convert;
+pub mod credentials;
+mod digest;
+mod fetch;
+pub mod layers;
+mod made;
+mod oci;
+mod output;
+mod paths;
+mod pending;
+pub mod reference;
+mod remote;
+mod source;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use self::cache::Purpose;
+pub use self::convert::Conversion;
+pub use self::fetch::Fetch;
+use self::made::Made;
+pub use self::output::Output;
+use self::pending::Existing;
+pub use self::remote::repository::check_login;
+pub use self::source::Source;
+use crate::format::squashfs::write::{Compression, Packing};
+use crate::image::Image;
+use crate::image::content::Content;
+use crate::request::FetchRequest;
+use crate::request::settings::Settings;
+
+/// Images are executable: their first line names `run-singularity`.
+const IMAGE_MODE: u32 = 0o755;
+
+/// A local image that `Image::open` can read. A temporary one is deleted when this is dropped, so open it first.
+struct Located {
+    path: PathBuf,
+    is_temporary: bool,
+}
+
+impl Drop for Located {
+    fn drop(&mut self) {
+        if self.is_temporary {
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// Opens whatever names an image, fetching and converting it if need be. The caller still has one thread afterwards.
+pub fn open(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Result<Image> {
+    // The usual image is opened only once: on Lustre, each time is a request to the metadata server.
+    if !reference.as_encoded_bytes().contains(&b':')
+        && let Ok(Content::Sif(file)) = Content::open(reference.as_ref())
+        && file.sif.root().is_some()
+    {
+        return Image::of_sif(file, reference.as_ref());
+    }
+    Image::open(&locate(reference, request, settings)?.path)
+}
+
+fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Result<Located> {
+    let source = match Source::parse(reference)? {
+        Source::Plain(path) => return Ok(Located { path, is_temporary: false }),
+        source => source,
+    };
+    let fetch = &Fetch::new(request, settings)?;
+    let entry = fetch.cache().map(|cache| cache.entry(&source, fetch));
+    if let Some(path) = entry.as_ref().and_then(|entry| entry.trusted_image()) {
+        return Ok(Located { path, is_temporary: false });
+    }
+    let mut answer = child::run(|| {
+        let cached = entry.map_or(Ok(None), |entry| entry.obtain(Purpose::Launch))?;
+        let is_temporary = cached.is_none();
+        let path = cached.map_or_else(|| make_temporary(&source, fetch), Ok)?;
+        Ok([path.into_os_string().into_vec(), vec![is_temporary.into()]].concat())
+    })?;
+    let is_temporary = answer.pop() == Some(true.into());
+    Ok(Located { path: OsString::from_vec(answer).into(), is_temporary })
+}
+
+fn make_temporary(source: &Source, fetch: &Fetch) -> Result<PathBuf> {
+    let folder = &fetch.temporary_folder;
+    let made = source.make(fetch, folder, for_brief_use(Conversion::default()))?;
+    let name = tempfile::Builder::new().prefix("gpurun-").suffix(".sif").tempfile_in(folder);
+    let name = name.map_err(|error| pending::unwritable(folder, &error))?.into_temp_path();
+    made.file.publish(&name, Existing::Replace)?;
+    Ok(name.keep()?)
+}
+
+/// An image that is read once and dropped is not worth compressing well.
+fn for_brief_use(conversion: Conversion) -> Conversion {
+    Conversion { packing: Packing::new(Compression::Lz4), is_brief: true, ..conversion }
+}
+
+/// Writes `source` as a SIF or a sandbox, with whichever of Singularity's standard files it lacks. The caller still
+/// has one thread afterwards.
+pub fn build(source: &OsStr, output: &Output, request: &FetchRequest, settings: &Settings) -> Result<()> {
+    let source = Source::parse(source)?;
+    output.check()?;
+    let fetch = &Fetch::new(request, settings)?;
+    let write = || write_output(&source, output, fetch).map(|()| Vec::new());
+    match child::run(write) {
+        Err(error) if child::is_denied(&error) && matches!(&source, Source::Plain(path) if path.is_dir()) => {
+            // Trees hold files that not even their owner may read, such as Red Hat's /etc/shadow.
+            child::run(|| child::override_own_permissions().map_err(|_| error).and_then(|()| write()))
+        }
+        outcome => outcome,
+    }
+    .map(drop)
+}
+
+fn write_output(source: &Source, output: &Output, fetch: &Fetch) -> Result<()> {
+    let cache = (source.is_remote() && output.conversion.is_default()).then(|| fetch.cache()).flatten();
+    match cache.map_or(Ok(None), |cache| cache.entry(source, fetch).obtain(Purpose::Pull))? {
+        Some(image) if output.is_sandbox => output.publish_sandbox(&image),
+        Some(image) => output.publish_copy(&image),
+        None if output.is_sandbox => {
+            // The place that has room for the sandbox is the likeliest to have room for this file.
+            let made = source.make(fetch, output.folder(), for_brief_use(output.conversion))?;
+            output.publish_sandbox(&made.file.path())
+        }
+        None => output.publish_file(source.make(fetch, output.folder(), output.conversion)?.file),
+    }
+}
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(4);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,118 @@
+//! Turns a reference into an image file. Layers download side by side, and each is converted as soon as it is there.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result, anyhow};
+use oci_spec::image::{Descriptor, ImageManifest};
+
+use super::download::Download;
+use super::repository::Repository;
+use crate::format::region::Region;
+use crate::pull::convert::{self, Conversion, Provenance};
+use crate::pull::layers::Layer;
+use crate::pull::oci::{self, Configuration};
+use crate::pull::pending::{Existing, Pending};
+use crate::pull::reference::{Reference, Version};
+use crate::pull::{Fetch, IMAGE_MODE, Made, archive, digest};
+
+const PARALLEL_DOWNLOADS: usize = 4;
+
+pub fn pull(reference: &Reference, fetch: &Fetch, folder: &Path, conversion: Conversion) -> Result<Made> {
+    let repository = Repository::new(reference, fetch)?;
+    let (document, version) = repository.manifest(&reference.version)?;
+    let read = |entry: &Descriptor| Ok(repository.manifest(&Version::Digest(entry.digest().clone()))?.0);
+    let manifest = oci::find_manifest(document, &fetch.platform, read)?;
+    let (file, version) = (Pending::create(folder, IMAGE_MODE)?, version.to_string());
+    if let Some(blob) = oci::image_file(&manifest) {
+        let download = Download { name: "download", expected: Some(blob), target: &file, is_cancelled: &|| false };
+        repository.download(blob, &download)?;
+        return Made::from_download(file, version, fetch, folder, conversion);
+    }
+    oci::require_tar_layers(&manifest)?;
+    let configuration = Configuration::parse(&repository.configuration(manifest.config())?)?;
+    fetch.platform.check(&configuration)?;
+    let provenance = Provenance { bootstrap: "docker", from: reference.to_string() };
+    let downloads = Downloads::new(&manifest, &repository, fetch);
+    let content_digests = configuration.content_digests(manifest.layers().len())?;
+    let layers = manifest.layers().iter().zip(content_digests).map(|(blob, content_digest)| Layer {
+        name: layer_name(blob),
+        size: blob.size(),
+        content_digest,
+        open: Box::new(|| downloads.wait_for(blob)),
+    });
+    std::thread::scope(|scope| {
+        let start = |_| std::thread::Builder::new().spawn_scoped(scope, || downloads.work());
+        let started: Vec<_> = (0..PARALLEL_DOWNLOADS).map(start).collect();
+        started.into_iter().reduce(Result::or).transpose().context("cannot start a thread to download with")?;
+        let outcome = convert::from_layers(&layers.collect::<Vec<_>>(), &configuration, provenance, &file, conversion);
+        let _ = downloads.failure.set("the conversion has ended".into());
+        outcome
+    })?;
+    Ok(Made { file, version })
+}
+
+fn layer_name(blob: &Descriptor) -> String {
+    format!("layer {}", digest::short(blob.digest()))
+}
+
+struct Downloads<'a> {
+    repository: &'a Repository<'a>,
+    fetch: &'a Fetch<'a>,
+    /// Each blob once, the top layer first, as the conversion wants them.
+    queue: Vec<&'a Descriptor>,
+    next: AtomicUsize,
+    /// By digest. `None` after a failure.
+    results: HashMap<&'a str, OnceLock<Option<Region>>>,
+    /// The first one. It stops the other downloads.
+    failure: OnceLock<String>,
+}
+
+impl<'a> Downloads<'a> {
+    fn new(manifest: &'a ImageManifest, repository: &'a Repository, fetch: &'a Fetch) -> Downloads<'a> {
+        let mut results = HashMap::new();
+        let is_new = |blob: &&'a Descriptor| results.insert(blob.digest().digest(), OnceLock::new()).is_none();
+        let queue = manifest.layers().iter().rev().filter(is_new).collect();
+        Downloads { repository, fetch, queue, next: AtomicUsize::new(0), results, failure: OnceLock::new() }
+    }
+
+    fn work(&self) {
+        while let Some(blob) = self.queue.get(self.next.fetch_add(1, Ordering::Relaxed)) {
+            let region = self.obtain(blob).map_err(|error| self.failure.set(format!("{error:#}")));
+            let _ = self.results[blob.digest().digest()].set(region.ok());
+        }
+    }
+
+    fn wait_for(&self, blob: &Descriptor) -> Result<Region> {
+        let region = self.results[blob.digest().digest()].wait().clone();
+        region.ok_or_else(|| anyhow!("{}", self.failure.wait()))
+    }
+
+    fn obtain(&self, blob: &Descriptor) -> Result<Region> {
+        digest::Hasher::expecting(blob.digest())?;
+        let cached = self.fetch.cache().and_then(|cache| cache.blob(blob.digest()));
+        if let Some(path) = &cached
+            && let Ok(region) = archive::open_regular(path)
+        {
+            if digest::verify_region(&region, blob.digest()).is_ok() {
+                return Ok(region);
+            }
+            let _ = std::fs::remove_file(path);
+        }
+        let in_cache = cached.as_deref().and_then(|path| Some((Pending::create(path.parent()?, 0o600).ok()?, path)));
+        let (target, path) = match in_cache {
+            Some((target, path)) => (target, Some(path)),
+            None => (self.fetch.scratch_file()?, None),
+        };
+        let is_cancelled = &|| self.failure.get().is_some();
+        self.repository.download(
+            blob,
+            &Download { name: &layer_name(blob), expected: Some(blob), target: &target, is_cancelled },
+        )?;
+        let region = target.region()?;
+        path.map_or(Ok(()), |path| target.publish(path, Existing::Keep))?;
+        Ok(region)
+    }
+}

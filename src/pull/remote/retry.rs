@@ -1,0 +1,130 @@
+//! Which failures are worth another attempt, and how long to wait before it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result};
+
+use crate::report;
+use crate::report::progress;
+
+const FIRST_DELAY: Duration = Duration::from_millis(250);
+/// A server that asks for a longer wait, as when a daily quota is spent, is not waited for.
+const LONGEST_DELAY: Duration = Duration::from_secs(60);
+const ATTEMPTS: u32 = 7;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A server that has never answered. The node is most likely offline.
+    Unreachable,
+    /// A busy server, or a dropped connection.
+    Passing { retry_after: Option<Duration> },
+    /// Bytes that do not have their digest.
+    Corrupt,
+    /// The server answered a TLS greeting in plain HTTP.
+    NotTls,
+}
+
+/// A failure of the network or the server. Any other error is final.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}{}", hint.as_ref().map(|hint| format!("\nhint: {hint}")).unwrap_or_default())]
+pub struct Failure {
+    pub kind: Kind,
+    pub cause: String,
+    pub hint: Option<String>,
+}
+
+impl Failure {
+    pub fn passing(cause: String) -> Error {
+        Failure { kind: Kind::Passing { retry_after: None }, cause, hint: None }.into()
+    }
+
+    pub fn corrupt(what: &str, cause: impl std::fmt::Display) -> Error {
+        let hint = Some("the server, or a proxy on the way, holds a damaged copy".into());
+        Failure { kind: Kind::Corrupt, cause: format!("{what} is damaged: {cause}"), hint }.into()
+    }
+
+    /// Whether the server is out of reach or out of order, as opposed to refusing.
+    pub fn is_outage(error: &Error) -> bool {
+        matches!(Failure::kind_of(error), Some(Kind::Unreachable | Kind::Passing { .. }))
+    }
+
+    pub fn kind_of(error: &Error) -> Option<Kind> {
+        error.downcast_ref::<Failure>().map(|failure| failure.kind)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    deadline: Option<Instant>,
+    retries: bool,
+}
+
+impl Patience {
+    pub const FULL: Patience = Patience { deadline: None, retries: true };
+
+    pub fn one_attempt(limit: Duration) -> Patience {
+        Patience { deadline: Some(Instant::now() + limit), retries: false }
+    }
+
+    pub fn within(limit: Duration) -> Patience {
+        Patience { deadline: Some(Instant::now() + limit), retries: true }
+    }
+
+    pub fn remaining(self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// `attempt` sets its argument when it got further than any before, which starts the count of failures again.
+    pub fn retry<T>(self, mut attempt: impl FnMut(&mut bool) -> Result<T>) -> Result<T> {
+        let mut failures = 0;
+        loop {
+            let mut has_advanced = false;
+            let error = match attempt(&mut has_advanced) {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            failures = if has_advanced { 1 } else { failures + 1 };
+            let Some(failure) = error.downcast_ref::<Failure>() else { return Err(error) };
+            let Some(delay) = self.delay(failure.kind, failures) else { return Err(error) };
+            if failure.kind != Kind::Unreachable {
+                let seconds = delay.as_secs_f32();
+                progress::suspend(|| report::note(format_args!("{}; trying again in {seconds:.1} s", failure.cause)));
+            }
+            std::thread::sleep(delay);
+        }
+    }
+
+    fn delay(self, kind: Kind, failures: u32) -> Option<Duration> {
+        let (attempts, asked) = match kind {
+            Kind::Passing { retry_after } => (ATTEMPTS, retry_after),
+            Kind::Corrupt => (3, None),
+            Kind::Unreachable => (2, None),
+            Kind::NotTls => (1, None),
+        };
+        if !self.retries || failures >= attempts {
+            return None;
+        }
+        // The random part keeps many jobs from coming back at the same moment.
+        let spread = 0.75 + (RandomState::new().hash_one(()) % 500) as f64 / 1000.0;
+        let delay = (FIRST_DELAY * (1 << (failures - 1))).mul_f64(spread).max(asked.unwrap_or_default());
+        (delay <= self.remaining().unwrap_or(LONGEST_DELAY)).then_some(delay)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_double_obey_the_server_and_end() {
+        let busy = |seconds: Option<u64>| Kind::Passing { retry_after: seconds.map(Duration::from_secs) };
+        let delays: Vec<_> = (1..).map_while(|failures| Patience::FULL.delay(busy(None), failures)).collect();
+        assert_eq!(delays.len(), 6);
+        assert!(delays.is_sorted() && delays[5] > delays[0] * 16, "{delays:?}");
+        assert_eq!(Patience::FULL.delay(busy(Some(20)), 1), Some(Duration::from_secs(20)));
+        assert_eq!(Patience::FULL.delay(busy(Some(3600)), 1), None);
+        assert_eq!(Patience::within(Duration::from_secs(10)).delay(busy(Some(20)), 1), None);
+        assert_eq!(Patience::one_attempt(Duration::from_secs(10)).delay(busy(None), 1), None);
+    }
+}

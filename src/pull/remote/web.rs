@@ -1,0 +1,58 @@
+//! Image files at `http://` and `https://` addresses.
+
+use anyhow::{Result, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ureq::http::{Method, Uri};
+
+use super::download::Download;
+use super::http::{Client, Request, Response};
+use super::retry::Patience;
+use super::url;
+use crate::pull::pending::Pending;
+
+/// What a server says about a file's version: its tag, its date and its size, any of which may be missing.
+fn stamp(response: &Response) -> String {
+    ["etag", "last-modified", "content-length"].map(|name| response.header(name).unwrap_or_default()).join("|")
+}
+
+/// With `needs_proof`, a file that has neither a tag nor a date counts as changed.
+pub fn is_current(url: &Uri, version: &str, patience: Patience, needs_proof: bool) -> Result<bool> {
+    let client = Client::default();
+    let response = patience.retry(|_| {
+        let get = request(url, patience);
+        let head = client.send(&Request { method: Method::HEAD, ..get.clone() })?;
+        // An address that is signed for GET refuses HEAD.
+        if head.status().is_success() { Ok(head) } else { successful(client.send(&get)?) }
+    })?;
+    let stamp = stamp(&response);
+    Ok(version.rsplit_once('#').is_some_and(|(known, _)| known == stamp) && !(needs_proof && stamp.starts_with("||")))
+}
+
+/// Returns the file's version.
+pub fn download(url: &Uri, target: &Pending) -> Result<String> {
+    let (client, mut whole_file) = (Client::default(), String::new());
+    let download = Download { name: "download", expected: None, target, is_cancelled: &|| false };
+    download.run(|headers| {
+        let response = successful(client.send(&Request { headers, ..request(url, Patience::FULL) })?)?;
+        if response.header("content-range").is_none() {
+            whole_file = stamp(&response);
+        }
+        Ok(response)
+    })?;
+    // Two files may have one stamp, and must not share a name in the cache.
+    Ok(format!("{whole_file}#{}", crate::pull::digest::of_region(&target.region()?)?))
+}
+
+/// A name and a password in the address become a header, which no redirect to another host takes along.
+fn request(url: &Uri, patience: Patience) -> Request {
+    let pair = url.authority().and_then(|authority| authority.as_str().rsplit_once('@')).map(|(pair, _)| pair);
+    let authorization = pair.map(|pair| format!("Basic {}", BASE64_STANDARD.encode(url::unescape(pair))));
+    Request { authorization, ..Request::get(url.clone(), patience) }
+}
+
+fn successful(response: Response) -> Result<Response> {
+    if !response.status().is_success() {
+        bail!("{}\nhint: check the address, and that it needs no login", response.into_explanation());
+    }
+    Ok(response)
+}
