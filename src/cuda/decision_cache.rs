@@ -1,4 +1,4 @@
-//! Remembers the gate's decisions, one small file for each question that was asked about an image.
+//! Remembers the launch check's decisions, one small file for each question that was asked about an image.
 //!
 //! A decision names libraries that a job will load, so the folder is private and each file has a checksum. Any failure
 //! here costs only the time to decide again.

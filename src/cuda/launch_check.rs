@@ -1,6 +1,6 @@
 //! The check before exec. It refuses only what is sure to fail, warns of what is likely to, and is otherwise silent.
 //!
-//! A launch has milliseconds, so the gate glances where `gpurun check` reads everything, and remembers its decisions.
+//! A launch has milliseconds, so this check glances where `gpurun check` reads everything, and remembers its decisions.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -64,10 +64,10 @@ pub fn decide(launch: &Launch) -> Decision {
 
 /// The same, without reading or filling the cache.
 pub fn decide_afresh(launch: &Launch) -> Decision {
-    launch.driver.parse().map(|driver| Gate::new(launch, driver).decide()).unwrap_or_default()
+    launch.driver.parse().map(|driver| Check::new(launch, driver).decide()).unwrap_or_default()
 }
 
-struct Gate<'a> {
+struct Check<'a> {
     launch: &'a Launch<'a>,
     /// One for each model of GPU. Never empty.
     targets: Vec<Target>,
@@ -84,7 +84,7 @@ enum Subject {
     Other,
 }
 
-impl<'a> Gate<'a> {
+impl<'a> Check<'a> {
     fn new(launch: &'a Launch, driver: DriverVersion) -> Self {
         let mut names: Vec<&String> = launch.gpus.iter().collect();
         names.sort();
@@ -92,12 +92,12 @@ impl<'a> Gate<'a> {
         let mut gpus: Vec<_> =
             names.iter().map(|it| Some(Gpu::named(it).unwrap_or_else(|_| Gpu::unknown(it)))).collect();
         gpus.resize(gpus.len().max(1), None);
-        Gate { launch, targets: gpus.into_iter().map(|gpu| Target { driver: Some(driver.clone()), gpu }).collect() }
+        Check { launch, targets: gpus.into_iter().map(|gpu| Target { driver: Some(driver.clone()), gpu }).collect() }
     }
 
     fn decide(&self) -> Decision {
         let capabilities: Vec<Version> = self.targets.iter().filter_map(|it| it.gpu.as_ref()?.capability).collect();
-        let (mut facts, mut subject) = self.gather(Depth::Glance, &capabilities);
+        let (mut facts, mut subject) = self.gather(Depth::Quick, &capabilities);
         let mut judgements = self.judge(&facts);
         let is_driver_too_old = |it: &Judgement| failures(it).any(|reason| reason.cause == Cause::DriverTooOld);
         if judgements.iter().all(is_driver_too_old) && self.launch.check != CudaCheck::Off {
@@ -138,7 +138,9 @@ impl<'a> Gate<'a> {
         };
         match program {
             None => (inspector.image(None), Subject::Frameworks),
-            Some(facts) if facts.users.iter().any(|user| user.has_runtime || !user.kernels.is_empty()) => {
+            Some(facts)
+                if facts.consumers.iter().any(|consumer| consumer.has_runtime || !consumer.kernels.is_empty()) =>
+            {
                 (facts, Subject::Program { is_certain: !is_relative })
             }
             Some(_) => {
@@ -163,7 +165,7 @@ impl<'a> Gate<'a> {
             (Cause::DriverTooOld, Subject::Program { is_certain: true }) => true,
             // The command may start any toolkit in the image. A framework without its libraries runs on the CPU.
             (Cause::DriverTooOld, _) => {
-                facts.users.iter().any(|user| user.missing.is_empty())
+                facts.consumers.iter().any(|consumer| consumer.missing.is_empty())
                     && self.targets.iter().all(|target| facts.toolkits.iter().all(|it| !could_run(it, facts, target)))
             }
             (
@@ -171,7 +173,7 @@ impl<'a> Gate<'a> {
                 Subject::Program { is_certain: true },
             ) => {
                 // A program may well never launch the kernels of a library that it links, such as OpenCV's.
-                let mut all = facts.users.iter().flat_map(|user| &user.kernels);
+                let mut all = facts.consumers.iter().flat_map(|consumer| &consumer.kernels);
                 all.any(|kernels| kernels.holder == Holder::Program && Some(kernels.file.as_path()) == file)
             }
             _ => false,

@@ -8,8 +8,8 @@ pub mod hooks;
 pub mod libraries;
 pub mod namespaces;
 pub mod nvml;
+pub mod probe;
 pub mod process;
-pub mod trial;
 
 use std::path::{Path, PathBuf};
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
-use super::{Storage, Volume, mistakes};
+use super::{Storage, Volume, diagnose};
 use crate::format::ext;
 use crate::format::fields::Fields;
 use crate::format::region::Region;
@@ -33,14 +33,14 @@ pub struct SifFile {
 
 impl Content {
     pub fn open(given: &Path) -> Result<Content> {
-        let unopened = |error| mistakes::unopened(given, &error);
+        let unopened = |error| diagnose::unopened(given, &error);
         // Opening a device or a FIFO can block or have effects, so look first.
         let kind = given.metadata().map_err(unopened)?.file_type();
         let path = std::path::absolute(given).map_err(unopened)?.components().collect();
         if kind.is_dir() {
             return Ok(Content::Bare(Volume { path, storage: Storage::Directory }));
         } else if !kind.is_file() {
-            return Err(mistakes::special_file(given, kind));
+            return Err(diagnose::special_file(given, kind));
         }
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(given).map_err(unopened)?;
         let whole = Region { start: 0, length: file.metadata().map_err(unopened)?.len(), file: Arc::new(file) };
@@ -49,15 +49,15 @@ impl Content {
         if read::has_magic(&start) {
             return match Sif::read(whole) {
                 Ok(sif) => Ok(Content::Sif(SifFile { path, sif })),
-                Err(read::Error::CutShort { expected, actual }) => Err(mistakes::cut_short(given, expected, actual)),
-                Err(error) => Err(mistakes::damaged(given, error)),
+                Err(read::Error::CutShort { expected, actual }) => Err(diagnose::cut_short(given, expected, actual)),
+                Err(error) => Err(diagnose::damaged(given, error)),
             };
         }
         let skipped = launch_line_length(&start);
         let region = Region { start: skipped as u64, length: whole.length - skipped as u64, ..whole };
         match storage(given, region, &start[skipped..])? {
             Some(storage) => Ok(Content::Bare(Volume { path, storage })),
-            None => Err(mistakes::not_an_image(given, &start)),
+            None => Err(diagnose::not_an_image(given, &start)),
         }
     }
 }
@@ -68,13 +68,13 @@ impl SifFile {
         let path = &self.path;
         let declared = object.partition().map(|partition| partition.file_system);
         if matches!(declared, Some(file_system::LUKS | file_system::GOCRYPTFS)) {
-            return Err(mistakes::encrypted(path));
+            return Err(diagnose::encrypted(path));
         }
         let region = self.sif.region(object);
         let start = read_start(path, &region)?;
         let Some(storage) = storage(path, region, &start)? else {
             if matches!(declared, Some(file_system::SQUASHFS | file_system::EXT3)) {
-                return Err(mistakes::damaged(path, format!("the file system in its object {} is damaged", object.id)));
+                return Err(diagnose::damaged(path, format!("the file system in its object {} is damaged", object.id)));
             }
             bail!(
                 "object {} of {} is neither SquashFS nor ext3\nhint: build or pull the image again from its source",
@@ -86,13 +86,13 @@ impl SifFile {
     }
 
     pub fn content(&self, object: &Descriptor) -> Result<Vec<u8>> {
-        self.sif.content(object).map_err(|error| mistakes::damaged(&self.path, error))
+        self.sif.content(object).map_err(|error| diagnose::damaged(&self.path, error))
     }
 }
 
 pub fn read_start(path: &Path, region: &Region) -> Result<Vec<u8>> {
     let mut start = vec![0; region.length.min(START_SIZE) as usize];
-    region.read_exact_at(&mut start, 0).map_err(|error| mistakes::damaged(path, error))?;
+    region.read_exact_at(&mut start, 0).map_err(|error| diagnose::damaged(path, error))?;
     Ok(start)
 }
 
@@ -116,7 +116,7 @@ fn storage(path: &Path, region: Region, start: &[u8]) -> Result<Option<Storage>>
         return Ok(None);
     };
     if size > length {
-        return Err(mistakes::cut_short(path, offset.saturating_add(size), offset + length));
+        return Err(diagnose::cut_short(path, offset.saturating_add(size), offset + length));
     }
     Ok(Some(storage))
 }

@@ -2,12 +2,12 @@
 
 pub mod architecture;
 pub mod content;
+mod diagnose;
 pub mod directory;
 mod extraction;
 pub mod layer;
 mod merged;
 pub mod metadata;
-mod mistakes;
 mod oci_sif;
 mod paths;
 mod unpacked;

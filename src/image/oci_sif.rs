@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::content::SifFile;
-use super::{Volume, architecture, mistakes};
+use super::{Volume, architecture, diagnose};
 use crate::format::sif::{Descriptor, kind};
 
 const MAX_INDEX_NESTING: usize = 4;
@@ -54,7 +54,7 @@ pub fn open(file: &SifFile) -> Result<Option<OciImage>> {
         document = parse(file, &file.content(blob(file, chosen)?)?)?;
     }
     let (Some(config), Some(references)) = (document.config, document.layers) else {
-        return Err(mistakes::damaged(&file.path, "it is an OCI-SIF whose index leads to no image"));
+        return Err(diagnose::damaged(&file.path, "it is an OCI-SIF whose index leads to no image"));
     };
     let mut layers = Vec::new();
     for reference in &references {
@@ -75,11 +75,11 @@ pub fn open(file: &SifFile) -> Result<Option<OciImage>> {
 
 fn blob<'a>(file: &'a SifFile, reference: &Reference) -> Result<&'a Descriptor> {
     let is_wanted = |object: &&Descriptor| object.kind == kind::OCI_BLOB && object.extra == reference.digest.as_bytes();
-    let missing = || mistakes::damaged(&file.path, format!("it is an OCI-SIF without its blob {}", reference.digest));
+    let missing = || diagnose::damaged(&file.path, format!("it is an OCI-SIF without its blob {}", reference.digest));
     file.sif.objects.iter().find(is_wanted).ok_or_else(missing)
 }
 
 fn parse<T: DeserializeOwned>(file: &SifFile, json: &[u8]) -> Result<T> {
     serde_json::from_slice(json)
-        .map_err(|error| mistakes::damaged(&file.path, format!("it is an OCI-SIF with damaged JSON: {error}")))
+        .map_err(|error| diagnose::damaged(&file.path, format!("it is an OCI-SIF with damaged JSON: {error}")))
 }

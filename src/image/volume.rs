@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::content::{self, Content};
 use super::directory::Directory;
-use super::{find, mistakes, oci_sif};
+use super::{diagnose, find, oci_sif};
 use crate::format::ext::Ext;
 use crate::format::region::Region;
 use crate::format::sif::role;
@@ -89,10 +89,10 @@ impl Volume {
 
     pub fn open(&self) -> Result<OpenTree> {
         let path = &self.path;
-        let damaged = |error| mistakes::damaged(path, error);
+        let damaged = |error| diagnose::damaged(path, error);
         Ok(match &self.storage {
             Storage::Directory => {
-                (Arc::new(Directory::open(path).map_err(|error| mistakes::unopened(path, &error))?), None)
+                (Arc::new(Directory::open(path).map_err(|error| diagnose::unopened(path, &error))?), None)
             }
             Storage::Squashfs(region) => {
                 let squashfs = Arc::new(Squashfs::open(region.clone()).map_err(damaged)?);
@@ -107,7 +107,7 @@ impl Volume {
     pub(super) fn layer(&self) -> Result<Option<(Arc<dyn Tree>, NodeId)>> {
         let tree = self.tree()?;
         let upper =
-            || find(&*tree, Path::new("upper"), Kind::Directory).map_err(|it| mistakes::damaged(&self.path, it));
+            || find(&*tree, Path::new("upper"), Kind::Directory).map_err(|it| diagnose::damaged(&self.path, it));
         let top = match self.storage {
             Storage::Squashfs(_) => Some(tree.root()),
             Storage::Directory => upper()?.or(Some(tree.root())),

@@ -63,16 +63,16 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     if let Some(rank) = cut_off.filter(|_| plan.isolation.pid) {
         ranks::spread_pids(rank);
     }
-    let stay = servers_cpu.and_then(Cpu::stay);
+    let pin = servers_cpu.and_then(Cpu::pin);
     mounts::apply(&plan, &volumes)?;
     drop(volumes);
     staging::enter_container()?;
     namespace::drop_privileges(plan.isolation.is_fakeroot)?;
     enter_start_directory(&plan.start)?;
-    if stay.is_some() {
+    if pin.is_some() {
         warmup::scripts();
     }
-    drop(stay);
+    drop(pin);
     if !plan.isolation.resets_umask {
         umask(callers_umask);
     }
@@ -81,18 +81,18 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
     }
 
     let command = plan.recipe.evaluate()?;
-    let stay = servers_cpu.and_then(Cpu::stay);
+    let pin = servers_cpu.and_then(Cpu::pin);
     let mut program = command.find()?;
-    if let Some(stay) = &stay {
+    if let Some(pin) = &pin {
         let bulk = warmup::program(&program);
         let request = || bulk.iter().for_each(warmup::Opened::request);
         // A pid means nothing in another namespace.
         match server.filter(|_| !plan.isolation.pid) {
-            Some(server) => stay.beside(server, request),
+            Some(server) => pin.beside(server, request),
             None => request(),
         }
     }
-    drop(stay);
+    drop(pin);
     for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| cut_off.is_some()) {
         if !program.variables.iter().any(|(set, _)| set == name) {
             program.variables.push((name.into(), value.into()));

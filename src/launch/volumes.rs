@@ -79,18 +79,18 @@ impl Volumes {
     /// it returns the CPU on which the server waits, and its pid.
     pub fn mount(&mut self, role: Role, settings: &Settings) -> Result<Option<(Cpu, Pid)>> {
         let exports = std::mem::take(&mut self.exports);
-        let (companion, announcer) = match role {
+        let (rendezvous, announcer) = match role {
             Role::Follower => return own_staging(true).map(|()| None),
             Role::Leader(leader) => {
-                leader.into_parts().map(|(companion, announcer)| (Some(companion), Some(announcer)))?
+                leader.into_parts().map(|(rendezvous, announcer)| (Some(rendezvous), Some(announcer)))?
             }
             Role::Alone => (None, None),
         };
         let count = exports.len();
         let cpu = Cpu::current().filter(|_| count > 0);
-        let (stay, mut server) = (cpu.and_then(Cpu::stay), None);
-        if count > 0 || companion.is_some() {
-            let started = Server::start(exports, settings, companion, stay.as_ref());
+        let (pin, mut server) = (cpu.and_then(Cpu::pin), None);
+        if count > 0 || rendezvous.is_some() {
+            let started = Server::start(exports, settings, rendezvous, pin.as_ref());
             server =
                 Some(started.map_err(|error| {
                     anyhow!("{error:#}\nhint: it needs a process and a few threads; see `ulimit -u`")

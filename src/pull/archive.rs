@@ -11,12 +11,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, Digest, ImageIndex};
 use serde::Deserialize;
 
+use super::atomic_file::AtomicFile;
 use super::convert::{self, Conversion, Provenance};
 use super::layers::stream::{self, Codec, RegionReader};
 use super::layers::{self, Layer, tarball};
 use super::oci::{self, Configuration, MAX_DOCUMENT_SIZE, MAX_LAYERS, Platform};
 use super::paths::split_name;
-use super::pending::Pending;
 use super::reference::Reference;
 use super::{Fetch, digest};
 use crate::format::region::Region;
@@ -56,7 +56,7 @@ impl Archive {
         index.unwrap_or_else(|| self.path.clone())
     }
 
-    pub fn convert(&self, fetch: &Fetch, target: &Pending, conversion: Conversion) -> Result<()> {
+    pub fn convert(&self, fetch: &Fetch, target: &AtomicFile, conversion: Conversion) -> Result<()> {
         let members = Members::open(&self.path, fetch)?;
         let has_index = members.has(INDEX);
         let wants_index = self.prefers_oci || fetch.platform.is_chosen || !members.has(DOCKER_MANIFEST);

@@ -11,7 +11,7 @@ use docker_credential::{CredentialRetrievalError as Retrieval, DockerCredential}
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use serde_json::{Map, Value, json};
 
-use super::pending;
+use super::atomic_file;
 use super::reference::{DOCKER_HUB, registry_name};
 use crate::format::text;
 use crate::report;
@@ -211,11 +211,11 @@ impl Logins {
     pub fn save(mut self) -> Result<()> {
         // A link to a shared file stays a link.
         let path = self.path.canonicalize().unwrap_or(self.path);
-        let folder = pending::folder_of(&path);
+        let folder = atomic_file::folder_of(&path);
         if !folder.exists() {
             folders::make_private(folder)?;
         }
         self.document.insert("auths".into(), self.entries.into());
-        pending::write_private(&path, format!("{:#}\n", Value::from(self.document)).as_bytes())
+        atomic_file::write_private(&path, format!("{:#}\n", Value::from(self.document)).as_bytes())
     }
 }

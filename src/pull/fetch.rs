@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 
+use super::atomic_file::AtomicFile;
 use super::cache::Cache;
 use super::credentials::{self, Credential};
 use super::oci::Platform;
-use super::pending::Pending;
 use crate::report;
 use crate::request::settings::Settings;
 use crate::request::{FetchRequest, variables};
@@ -57,7 +57,7 @@ impl<'a> Fetch<'a> {
         Ok(self.given_credential.get().cloned().flatten())
     }
 
-    pub fn scratch_file(&self) -> Result<Pending> {
-        Pending::create(&self.temporary_folder, 0o600)
+    pub fn scratch_file(&self) -> Result<AtomicFile> {
+        AtomicFile::create(&self.temporary_folder, 0o600)
     }
 }

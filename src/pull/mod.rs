@@ -1,21 +1,21 @@
 //! Fetches, converts and caches images.
 //!
-//! A `source` is read through `remote` or `archive`, its `layers` stream through `convert` into a `pending` file, and
+//! A `source` is read through `remote` or `archive`, its `layers` stream through `convert` into an `atomic_file`, and
 //! that becomes an entry of the `cache` or the user's `output`. All of it runs in a `child`.
 
 mod archive;
+mod atomic_file;
 pub mod cache;
 pub mod child;
 mod convert;
+mod converted;
 pub mod credentials;
 mod digest;
 mod fetch;
 pub mod layers;
-mod made;
 mod oci;
 mod output;
 mod paths;
-mod pending;
 pub mod reference;
 mod remote;
 mod source;
@@ -26,12 +26,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use self::atomic_file::Existing;
 use self::cache::Purpose;
 pub use self::convert::Conversion;
+use self::converted::Converted;
 pub use self::fetch::Fetch;
-use self::made::Made;
 pub use self::output::Output;
-use self::pending::Existing;
 pub use self::remote::repository::check_login;
 pub use self::source::Source;
 use crate::format::squashfs::write::{Compression, Packing};
@@ -91,10 +91,10 @@ fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Res
 
 fn make_temporary(source: &Source, fetch: &Fetch) -> Result<PathBuf> {
     let folder = &fetch.temporary_folder;
-    let made = source.make(fetch, folder, for_brief_use(Conversion::default()))?;
+    let converted = source.make(fetch, folder, for_brief_use(Conversion::default()))?;
     let name = tempfile::Builder::new().prefix("gpurun-").suffix(".sif").tempfile_in(folder);
-    let name = name.map_err(|error| pending::unwritable(folder, &error))?.into_temp_path();
-    made.file.publish(&name, Existing::Replace)?;
+    let name = name.map_err(|error| atomic_file::unwritable(folder, &error))?.into_temp_path();
+    converted.file.publish(&name, Existing::Replace)?;
     Ok(name.keep()?)
 }
 
@@ -127,8 +127,8 @@ fn write_output(source: &Source, output: &Output, fetch: &Fetch) -> Result<()> {
         Some(image) => output.publish_copy(&image),
         None if output.is_sandbox => {
             // The place that has room for the sandbox is the likeliest to have room for this file.
-            let made = source.make(fetch, output.folder(), for_brief_use(output.conversion))?;
-            output.publish_sandbox(&made.file.path())
+            let converted = source.make(fetch, output.folder(), for_brief_use(output.conversion))?;
+            output.publish_sandbox(&converted.file.path())
         }
         None => output.publish_file(source.make(fetch, output.folder(), output.conversion)?.file),
     }

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::IMAGE_MODE;
+use super::atomic_file::{self, AtomicFile, Existing, PARTIAL, folder_of};
 use super::convert::Conversion;
-use super::pending::{self, Existing, PARTIAL, Pending, folder_of};
 use crate::image::{self, Image};
 use crate::report::progress::Task;
 
@@ -35,7 +35,7 @@ impl Output {
         let shown = self.path.display();
         ensure!(self.path.file_name().is_some(), "{shown:?} names no new image\nhint: give a name such as image.sif");
         nix::unistd::access(self.folder(), nix::unistd::AccessFlags::W_OK)
-            .map_err(|errno| pending::unwritable(self.folder(), &errno.into()))?;
+            .map_err(|errno| atomic_file::unwritable(self.folder(), &errno.into()))?;
         let Ok(existing) = self.path.symlink_metadata() else { return Ok(()) };
         let is_empty_folder = existing.is_dir() && self.path.read_dir().is_ok_and(|mut it| it.next().is_none());
         if self.is_sandbox && is_empty_folder {
@@ -46,11 +46,11 @@ impl Output {
             is_image,
             "{shown} exists, and is neither a file nor a sandbox\nhint: choose another name, or remove it"
         );
-        if self.overwrite { Ok(()) } else { Err(pending::already_exists(&self.path)) }
+        if self.overwrite { Ok(()) } else { Err(atomic_file::already_exists(&self.path)) }
     }
 
     /// `file` must have been created in [`Output::folder`].
-    pub(super) fn publish_file(&self, file: Pending) -> Result<()> {
+    pub(super) fn publish_file(&self, file: AtomicFile) -> Result<()> {
         let existing = if self.overwrite { Existing::Replace } else { Existing::Refuse };
         let path = self.plain_path();
         if path.symlink_metadata().is_ok_and(|it| it.is_dir()) {
@@ -61,7 +61,7 @@ impl Output {
 
     pub(super) fn publish_copy(&self, image: &Path) -> Result<()> {
         let mut source = File::open(image).with_context(|| format!("cannot read {}", image.display()))?;
-        let copy = Pending::create(self.folder(), IMAGE_MODE)?;
+        let copy = AtomicFile::create(self.folder(), IMAGE_MODE)?;
         io::copy(&mut source, &mut &*copy.file).map_err(|error| copy.failure(&error))?;
         self.publish_file(copy)
     }
@@ -69,17 +69,17 @@ impl Output {
     pub(super) fn publish_sandbox(&self, image: &Path) -> Result<()> {
         let (image, task) = (Image::open(image)?, Task::start("extracting", None));
         self.in_staging(|staged| {
-            std::fs::create_dir(staged).map_err(|error| pending::unwritable(self.folder(), &error))?;
+            std::fs::create_dir(staged).map_err(|error| atomic_file::unwritable(self.folder(), &error))?;
             image::extract(&*image.tree, staged, &mut |bytes| task.advance(bytes))
         })
     }
 
     /// Lets `fill` create the new image in a private folder, and then swaps it for the old one.
     fn in_staging(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        let unwritable = |error: io::Error| pending::unwritable(self.folder(), &error);
-        pending::remove_abandoned(self.folder());
+        let unwritable = |error: io::Error| atomic_file::unwritable(self.folder(), &error);
+        atomic_file::remove_abandoned(self.folder());
         let staging = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(self.folder()).map_err(unwritable)?.keep();
-        let (new, old) = (staging.join("new"), staging.join(pending::SET_ASIDE));
+        let (new, old) = (staging.join("new"), staging.join(atomic_file::SET_ASIDE));
         let outcome = fill(&new)
             .and_then(|()| self.check())
             .and_then(|()| swap(&new, &self.plain_path(), &old).map_err(unwritable));

@@ -10,13 +10,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use ureq::http::Uri;
 
 use super::archive::{self, Archive};
+use super::atomic_file::AtomicFile;
 use super::convert::{self, Conversion};
-use super::pending::Pending;
 use super::reference::{Reference, Version};
 use super::remote::repository::Repository;
 use super::remote::retry::Patience;
 use super::remote::{pull, url, web};
-use super::{Fetch, IMAGE_MODE, Made};
+use super::{Converted, Fetch, IMAGE_MODE};
 use crate::image::{self, Image};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -153,16 +153,16 @@ impl Source {
     }
 
     /// Fetches and converts the image, into an unnamed file in `folder`.
-    pub fn make(&self, fetch: &Fetch, folder: &Path, conversion: Conversion) -> Result<Made> {
-        let local = |write: &dyn Fn(&Pending) -> Result<()>| {
-            let (file, version) = (Pending::create(folder, IMAGE_MODE)?, self.fixed_version().unwrap_or_default());
-            write(&file).map(|()| Made { file, version })
+    pub fn make(&self, fetch: &Fetch, folder: &Path, conversion: Conversion) -> Result<Converted> {
+        let local = |write: &dyn Fn(&AtomicFile) -> Result<()>| {
+            let (file, version) = (AtomicFile::create(folder, IMAGE_MODE)?, self.fixed_version().unwrap_or_default());
+            write(&file).map(|()| Converted { file, version })
         };
         match self {
             Source::Registry { reference, .. } => pull::pull(reference, fetch, folder, conversion),
-            Source::Web(url) => Pending::create(folder, IMAGE_MODE).and_then(|file| {
+            Source::Web(url) => AtomicFile::create(folder, IMAGE_MODE).and_then(|file| {
                 let version = web::download(url, &file)?;
-                Made::from_download(file, version, fetch, folder, conversion)
+                Converted::from_download(file, version, fetch, folder, conversion)
             }),
             Source::Archive(archive) => local(&|file| archive.convert(fetch, file, conversion)),
             // Their errors name the image already.

@@ -12,7 +12,7 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 pub struct Cpu(usize);
 
 /// Holds the thread on a CPU until it is dropped. Children inherit that, so nothing of the job's may start meanwhile.
-pub struct Stay {
+pub struct Pin {
     one: CpuSet,
     others: CpuSet,
     pub(super) allowed: CpuSet,
@@ -24,15 +24,15 @@ impl Cpu {
     }
 
     /// `None` if the thread may run only there, or not there at all.
-    pub fn stay(self) -> Option<Stay> {
+    pub fn pin(self) -> Option<Pin> {
         let allowed = sched_getaffinity(THIS_THREAD).ok()?;
         let (mut one, mut others) = (CpuSet::new(), allowed);
         one.set(self.0).and(others.unset(self.0)).ok().filter(|()| others != allowed && one != allowed)?;
-        sched_setaffinity(THIS_THREAD, &one).ok().map(|()| Stay { one, others, allowed })
+        sched_setaffinity(THIS_THREAD, &one).ok().map(|()| Pin { one, others, allowed })
     }
 }
 
-impl Stay {
+impl Pin {
     /// Runs `work` with the server on the other CPUs, so that they work side by side. After a slow launch the server
     /// has chosen its own CPUs, and is left alone.
     pub fn beside(&self, server: Pid, work: impl FnOnce()) {
@@ -47,7 +47,7 @@ impl Stay {
     }
 }
 
-impl Drop for Stay {
+impl Drop for Pin {
     fn drop(&mut self) {
         // The kernel remembers the mask that was asked for. A job that was not bound must still grow with its cpuset.
         let mut every = CpuSet::new();

@@ -1,22 +1,22 @@
 //! Serves image file systems over FUSE, from a process of its own.
 
 mod answers;
+mod block_cache;
 mod census;
-mod complaint;
 mod cpu;
+mod eviction;
 mod lifetime;
 mod pool;
 mod prefetch;
 mod process;
 mod protocol;
+mod read_error;
 mod reader;
 mod resident;
 mod resources;
 mod session;
-mod shelf;
 mod spin;
 mod stubs;
-mod upkeep;
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Write};
@@ -29,7 +29,7 @@ use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 use nix::unistd::{Pid, getegid, geteuid};
 
-pub use self::cpu::{Cpu, Stay};
+pub use self::cpu::{Cpu, Pin};
 pub use self::prefetch::PART_SIZE;
 use self::process::Assignment;
 pub use self::reader::Reader;
@@ -52,13 +52,13 @@ pub struct Export {
 
 /// Work that runs on a thread of the server's process, from [`Server::release`] on. The process ends when this has
 /// returned and every mount is gone.
-pub struct Companion {
+pub struct RendezvousThread {
     /// The descriptors that `run` owns.
     pub descriptors: Vec<RawFd>,
     pub run: Box<dyn FnOnce(Control) + Send>,
 }
 
-/// The companion's handle on the server.
+/// That thread's handle on the server.
 pub struct Control;
 
 impl Control {
@@ -100,16 +100,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Server {
     /// Opens `/dev/fuse` and detaches the server. Call it in the container's user namespace and the host's mount
-    /// namespace. `exports` may be empty. With `stay`, the server keeps to that CPU until the launch is over.
+    /// namespace. `exports` may be empty. With `pin`, the server keeps to that CPU until the launch is over.
     pub fn start(
         exports: Vec<Export>,
         settings: &Settings,
-        companion: Option<Companion>,
-        stay: Option<&Stay>,
+        rendezvous: Option<RendezvousThread>,
+        pin: Option<&Pin>,
     ) -> Result<Server> {
         let (listener, news) = io::pipe().context("cannot start the image server")?;
         let mut keep = vec![listener.as_raw_fd()];
-        keep.extend(companion.iter().flat_map(|companion| &companion.descriptors));
+        keep.extend(rendezvous.iter().flat_map(|rendezvous| &rendezvous.descriptors));
         let size = |export: &Export| export.reader.size() as f64;
         let (count, total) = (exports.len() as f64, exports.iter().map(size).sum::<f64>().max(1.0));
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
@@ -122,8 +122,8 @@ impl Server {
             let memory = (resources::cache_memory() as f64 * (1.0 / count + size(&export) / total) / 2.0) as usize;
             theirs.push(Assignment { export, device, memory, prefetches: settings.speed.prefetches() });
         }
-        let cpus = stay.map(|stay| stay.allowed);
-        let pid = detach(&keep, move || process::run(theirs, listener, companion, cpus))
+        let cpus = pin.map(|pin| pin.allowed);
+        let pid = detach(&keep, move || process::run(theirs, listener, rendezvous, cpus))
             .context("cannot start the image server")?;
         // Root's job may change its user. For anyone else the option would shut out their own tools on the host.
         let others = if geteuid().is_root() && has_many_users() { ",allow_other" } else { "" };

@@ -15,7 +15,7 @@ use super::lifetime::{self, Hold};
 use super::prefetch::Prefetcher;
 use super::session::{Helpers, Session};
 use super::stubs::Stubbed;
-use super::{Companion, Control, Export, RELEASED, Reader, resources};
+use super::{Control, Export, RELEASED, Reader, RendezvousThread, resources};
 use crate::image::layer::Layer;
 use crate::sys::memory;
 use crate::sys::process::exit_now;
@@ -44,7 +44,7 @@ impl Assignment {
         let Assignment { export: Export { reader, stubs, is_layer }, device, memory, prefetches } = self;
         reader.squashfs.iter().for_each(|squashfs| squashfs.set_memory(memory));
         let (size, prefetcher) = (reader.size(), prefetches.then(|| Prefetcher::new(reader.clone(), memory / 2)));
-        let Reader { volume, tree, squashfs, shelf, .. } = reader;
+        let Reader { volume, tree, squashfs, block_cache, .. } = reader;
         let filesystem = Filesystem {
             tree: Stubbed::new(if is_layer { Arc::new(Layer(tree)) } else { tree }, &stubs),
             has_xattrs: is_layer || squashfs.as_ref().is_none_or(|squashfs| squashfs.has_xattrs()),
@@ -54,7 +54,7 @@ impl Assignment {
             features: 0.into(),
             credit: 0.into(),
         };
-        Session::new(device, volume.path, filesystem, Helpers { shelf, prefetcher })
+        Session::new(device, volume.path, filesystem, Helpers { block_cache, prefetcher })
     }
 }
 
@@ -62,12 +62,12 @@ impl Assignment {
 pub fn run(
     assignments: Vec<Assignment>,
     news: PipeReader,
-    companion: Option<Companion>,
+    rendezvous: Option<RendezvousThread>,
     withheld: Option<CpuSet>,
 ) -> u8 {
     let launching = Hold::new();
     resources::withhold(withheld);
-    resources::set_has_ranks(companion.is_some());
+    resources::set_has_ranks(rendezvous.is_some());
     drop_capabilities();
     resources::lift_soft_limits();
     memory::keep_freed();
@@ -76,12 +76,12 @@ pub fn run(
     if first.is_some() && next_word(&news).is_err() {
         return 1;
     }
-    let is_simple = sessions.len() == 1 && companion.is_none();
+    let is_simple = sessions.len() == 1 && rendezvous.is_none();
     let manage = move || {
         if follow_launcher(news, &sessions).is_err() {
             exit_now(1);
         }
-        companion.into_iter().for_each(start_companion);
+        rendezvous.into_iter().for_each(start_companion);
         drop(launching);
         keep_house(&sessions)
     };
@@ -120,7 +120,7 @@ fn follow_launcher(news: PipeReader, sessions: &[Arc<Session>]) -> io::Result<()
     Ok(())
 }
 
-fn start_companion(Companion { run, .. }: Companion) {
+fn start_companion(RendezvousThread { run, .. }: RendezvousThread) {
     let hold = Hold::new();
     let _ = resources::spawn("gpurun-ranks", move || {
         run(Control);

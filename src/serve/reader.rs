@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::shelf::DiskShelf;
+use super::block_cache::DiskBlockCache;
 use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::Tree;
 use crate::image::{Image, Volume};
@@ -22,7 +22,7 @@ pub struct Reader {
     pub(super) squashfs: Option<Arc<Squashfs>>,
     /// Names what is learnt about the volume. Without it nothing is.
     pub(super) identity: Option<String>,
-    pub(super) shelf: Option<Arc<DiskShelf>>,
+    pub(super) block_cache: Option<Arc<DiskBlockCache>>,
 }
 
 impl Reader {
@@ -37,14 +37,14 @@ impl Reader {
         Some(Reader::new(&image.root, squashfs.clone(), Some(squashfs), settings))
     }
 
-    /// Only blocks that are read from now on reach the shelf, so none is older than the identity that names it.
+    /// Only blocks that are read from now on reach the block cache, so none is older than the identity that names it.
     fn new(volume: &Volume, tree: Arc<dyn Tree>, squashfs: Option<Arc<Squashfs>>, settings: &SpeedSettings) -> Reader {
         let identity = settings.learns().then(|| volume.identity()).flatten();
-        let mut reader = Reader { volume: volume.clone(), tree, squashfs, identity, shelf: None };
+        let mut reader = Reader { volume: volume.clone(), tree, squashfs, identity, block_cache: None };
         if let (Some(squashfs), Some(identity)) = (&reader.squashfs, &reader.identity) {
-            let shelf = Arc::new(DiskShelf::new(settings, identity, reader.size()));
-            squashfs.set_shelf(shelf.clone());
-            reader.shelf = Some(shelf);
+            let block_cache = Arc::new(DiskBlockCache::new(settings, identity, reader.size()));
+            squashfs.set_block_cache(block_cache.clone());
+            reader.block_cache = Some(block_cache);
         }
         reader
     }
@@ -56,6 +56,6 @@ impl Reader {
     /// All that reading uses.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
         let image = self.volume.region().map(|region| region.file.as_raw_fd());
-        image.into_iter().chain(self.shelf.as_ref().and_then(|shelf| shelf.descriptor()))
+        image.into_iter().chain(self.block_cache.as_ref().and_then(|block_cache| block_cache.descriptor()))
     }
 }

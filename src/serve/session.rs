@@ -13,14 +13,14 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::answers::{Failure, Filesystem, Reply};
+use super::block_cache::DiskBlockCache;
 use super::lifetime::{self, Hold};
 use super::pool::Pool;
 use super::prefetch::Prefetcher;
 use super::protocol::{self, Operation, REQUEST_SIZE, Request};
 use super::resident::{Resident, SPAN};
-use super::shelf::DiskShelf;
 use super::spin::{Patience, Spin};
-use super::{complaint, resources};
+use super::{read_error, resources};
 
 const MOST_WORKERS: usize = 12;
 /// A launch takes about this many requests. It shares a CPU with one worker, which must not spin or call another.
@@ -33,7 +33,7 @@ static PATIENCE: Patience = Patience::new();
 
 /// What makes an export faster, where the settings allow it.
 pub struct Helpers {
-    pub shelf: Option<Arc<DiskShelf>>,
+    pub block_cache: Option<Arc<DiskBlockCache>>,
     pub prefetcher: Option<Arc<Prefetcher>>,
 }
 
@@ -46,7 +46,7 @@ pub struct Session {
     hold: Hold,
     pool: Pool,
     requests: AtomicUsize,
-    has_complained: AtomicBool,
+    has_reported: AtomicBool,
 }
 
 impl Session {
@@ -61,7 +61,7 @@ impl Session {
             hold,
             pool: Pool::default(),
             requests: 0.into(),
-            has_complained: false.into(),
+            has_reported: false.into(),
         })
     }
 
@@ -73,7 +73,7 @@ impl Session {
 
     /// Lets go of what only speeds up the next request.
     pub fn rest(&self) {
-        self.helpers.shelf.iter().for_each(|shelf| shelf.rest());
+        self.helpers.block_cache.iter().for_each(|block_cache| block_cache.rest());
         self.filesystem.squashfs.iter().for_each(|squashfs| squashfs.forget());
     }
 
@@ -128,7 +128,7 @@ impl Session {
             }
             self.serve(&request, &mut reply);
             if is_slow {
-                self.helpers.shelf.iter().for_each(|shelf| shelf.flush());
+                self.helpers.block_cache.iter().for_each(|block_cache| block_cache.flush());
                 others_working = self.pool.listen(true);
             }
         }
@@ -189,8 +189,8 @@ impl Session {
             Failure::Refused(errno) => errno,
             Failure::Unreadable(error) => {
                 let is_guess = prefetcher.is_some_and(|prefetcher| prefetcher.is_fetcher(request.asker));
-                if !is_guess && !self.has_complained.swap(true, Relaxed) {
-                    self.has_complained.store(complaint::deliver(request.asker, &self.image, &error).is_ok(), Relaxed);
+                if !is_guess && !self.has_reported.swap(true, Relaxed) {
+                    self.has_reported.store(read_error::deliver(request.asker, &self.image, &error).is_ok(), Relaxed);
                 }
                 Errno::EIO
             }

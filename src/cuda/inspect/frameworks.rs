@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::files::{Files, Found, name_of, nearness};
 use super::loader::Search;
 use super::programs::{Binary, Closure};
-use super::{CompilerKind, Depth, Inspector, MissingLibrary, Remark, Toolkit, User, UserKind, libraries};
+use super::{CompilerKind, Consumer, ConsumerKind, Depth, Inspector, MissingLibrary, Remark, Toolkit, libraries};
 use crate::format::fatbin::Version;
 
 /// One framework's build for CUDA.
@@ -135,11 +135,16 @@ impl Installation {
         self.packages.ancestors().nth(3).filter(|prefix| prefix.parent().is_some()).unwrap_or(&self.packages)
     }
 
-    pub fn examine(&self, inspector: &Inspector) -> User {
+    pub fn examine(&self, inspector: &Inspector) -> Consumer {
         let Inspector { files, depth, .. } = inspector;
-        let user =
-            User { kind: UserKind::Framework, name: self.name.into(), file: self.evidence.clone(), ..User::default() };
-        let mut closure = Closure::new(inspector, User { has_runtime: true, relies_on: self.relies_on, ..user });
+        let consumer = Consumer {
+            kind: ConsumerKind::Framework,
+            name: self.name.into(),
+            file: self.evidence.clone(),
+            ..Consumer::default()
+        };
+        let mut closure =
+            Closure::new(inspector, Consumer { has_runtime: true, relies_on: self.relies_on, ..consumer });
         let mut is_real = false;
         for file in self.libraries.iter().filter_map(|path| files.file(path)).filter(|it| it.attributes.size > 0) {
             is_real = true;
@@ -148,41 +153,43 @@ impl Installation {
             }
             match files.contents(&file).and_then(|contents| Binary::open(&file.path, contents)) {
                 Some(binary) => closure.add(&file.path, &binary, &Search::default()),
-                None => closure.user.damage.push(Remark { file: file.path, text: "it is no ELF file".into() }),
+                None => closure.consumer.damage.push(Remark { file: file.path, text: "it is no ELF file".into() }),
             }
         }
         closure.follow();
-        let mut user = closure.user;
+        let mut consumer = closure.consumer;
         let runtime = inspector.nearest_toolkit(&self.packages, self.label.as_ref().map(|label| label.major));
-        if let Some(extra) = self.extra.filter(|_| is_real && runtime.is_none() && user.missing.is_empty()) {
+        if let Some(extra) = self.extra.filter(|_| is_real && runtime.is_none() && consumer.missing.is_empty()) {
             let soname = format!("libcudart, which `pip install '{extra}'` brings");
-            user.missing.push(MissingLibrary { soname, needed_by: self.evidence.clone(), found_at: None });
+            consumer.missing.push(MissingLibrary { soname, needed_by: self.evidence.clone(), found_at: None });
         }
         // A full label beats a runtime from another installation, which the framework may never load.
         let is_own = |runtime: &Toolkit| runtime.evidence.starts_with(self.prefix()) && runtime.minor.is_some();
         let label = self.label.clone();
-        user.toolkit = (user.toolkit.take().filter(|linked| linked.minor.is_some()))
+        consumer.toolkit = (consumer.toolkit.take().filter(|linked| linked.minor.is_some()))
             .or_else(|| runtime.clone().filter(is_own))
             .or_else(|| label.clone().filter(|label| label.minor.is_some()))
             .or(runtime)
             .or(label);
         if *depth == Depth::Full {
-            self.add_compilers(inspector, &mut user, is_real);
+            self.add_compilers(inspector, &mut consumer, is_real);
         }
-        user
+        consumer
     }
 
-    fn add_compilers(&self, inspector: &Inspector, user: &mut User, is_real: bool) {
+    fn add_compilers(&self, inspector: &Inspector, consumer: &mut Consumer, is_real: bool) {
         for &kind in self.compilers {
-            if user.compilers.iter().all(|compiler| compiler.kind != kind) {
-                let candidates = self.compiler_files(inspector, kind, user.toolkit.as_ref());
+            if consumer.compilers.iter().all(|compiler| compiler.kind != kind) {
+                let candidates = self.compiler_files(inspector, kind, consumer.toolkit.as_ref());
                 let labels = inspector.labels();
-                user.compilers.extend(candidates.iter().filter_map(|file| labels.compiler(kind, file, Depth::Full)));
+                consumer
+                    .compilers
+                    .extend(candidates.iter().filter_map(|file| labels.compiler(kind, file, Depth::Full)));
                 let is_installed = is_real || inspector.files.folder(self.packages.join("cupy_backends")).is_some();
                 if candidates.is_empty() && is_installed && self.relies_on == Some(kind) && kind == CompilerKind::Nvrtc
                 {
                     let needed_by = self.evidence.clone();
-                    user.missing.push(MissingLibrary { soname: "libnvrtc".into(), needed_by, found_at: None });
+                    consumer.missing.push(MissingLibrary { soname: "libnvrtc".into(), needed_by, found_at: None });
                 }
             }
         }

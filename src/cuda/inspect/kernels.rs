@@ -18,7 +18,7 @@ const REGISTERED: &str = ".nv_fatbin";
 const RELOCATABLE: &str = "__nv_relfatbin";
 const CHUNK: u64 = 128 << 10;
 /// How much of one file is covered at a glance, and in full.
-const GLANCE_LIMIT: u64 = 16 << 20;
+const QUICK_LIMIT: u64 = 16 << 20;
 const FULL_LIMIT: u64 = 16 << 30;
 const CONTAINER_LIMIT: usize = 1_000_000;
 /// The most different sets of entries in one file.
@@ -74,7 +74,7 @@ impl Scan<'_> {
             registered.extend(named(RELOCATABLE));
         }
         let is_loose = registered.is_empty() && !sections.is_empty() && self.holder != Holder::Vendor;
-        let limit = if self.depth == Depth::Full { FULL_LIMIT } else { GLANCE_LIMIT };
+        let limit = if self.depth == Depth::Full { FULL_LIMIT } else { QUICK_LIMIT };
         let mut reader = Reader {
             scan: self,
             contents,

@@ -2,6 +2,7 @@
 //!
 //! Nothing is executed, and nothing here fails: what cannot be read becomes a fact too.
 
+mod consumers;
 mod drivers;
 mod files;
 mod frameworks;
@@ -12,7 +13,6 @@ mod loader;
 mod others;
 mod programs;
 mod survey;
-mod users;
 mod variables;
 mod versions;
 
@@ -20,14 +20,14 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-pub use self::users::{Command, Inspector};
+pub use self::consumers::{Command, Inspector};
 use crate::format::fatbin::{Entry, Version};
 
 /// How much is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
     /// The usual places and the first kernels, in milliseconds and on one thread.
-    Glance,
+    Quick,
     /// Every file name, but no more content than at a glance.
     Names,
     Full,
@@ -36,11 +36,11 @@ pub enum Depth {
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     /// What the verdict is about.
-    pub users: Vec<User>,
-    /// The user may mean any one of `users`, such as programs of equal standing. Otherwise all of them must work.
+    pub consumers: Vec<Consumer>,
+    /// The user may mean any one of `consumers`, such as programs of equal standing. Otherwise all of them must work.
     pub are_alternatives: bool,
     /// Samples, optional libraries and other environments. Their faults are notes.
-    pub bystanders: Vec<User>,
+    pub minor_consumers: Vec<Consumer>,
     /// Every toolkit that was seen.
     pub toolkits: Vec<Toolkit>,
     pub drivers: Vec<DriverCopy>,
@@ -59,8 +59,8 @@ pub struct Remark {
 
 /// Something that uses CUDA, with the libraries that it loads.
 #[derive(Clone, Debug, Default)]
-pub struct User {
-    pub kind: UserKind,
+pub struct Consumer {
+    pub kind: ConsumerKind,
     /// `PyTorch`, or a file's name.
     pub name: String,
     pub file: PathBuf,
@@ -77,7 +77,7 @@ pub struct User {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum UserKind {
+pub enum ConsumerKind {
     Framework,
     #[default]
     Program,

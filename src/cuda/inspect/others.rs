@@ -7,17 +7,17 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::files::{folder_of, name_of};
 use super::programs::{Binary, Closure};
 use super::survey::is_from_distribution;
-use super::{Facts, Inspector, Remark, User, UserKind, libraries};
+use super::{Consumer, ConsumerKind, Facts, Inspector, Remark, libraries};
 
 const RUNSCRIPT: &str = "/.singularity.d/runscript";
 /// A path with one of these words in it is nobody's main program.
 const SAMPLE_WORDS: &[&str] = &["sample", "samples", "example", "examples", "demo", "demos"];
 const SIDE_WORDS: &[&str] = &["test", "tests", "extras", "optional", "plugins"];
-/// The most users that are followed to their libraries.
+/// The most consumers that are followed to their libraries.
 const USER_LIMIT: usize = 256;
 const THREAD_LIMIT: usize = 8;
 
-/// The users of the first rank that an image has are its main ones.
+/// The consumers of the first rank that an image has are its main ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     Runscript,
@@ -34,23 +34,25 @@ struct Sighting<'a> {
     needed: Vec<String>,
 }
 
-/// Notes on the files that no main user loads. The distribution's thousand files are not worth opening for that.
-pub fn add_bystanders(inspector: &Inspector, facts: &mut Facts) {
+/// Notes on the files that no main consumer loads. The distribution's thousand files are not worth opening for that.
+pub fn add_minor_consumers(inspector: &Inspector, facts: &mut Facts) {
     let Inspector { files, survey, .. } = inspector;
     let is_worthwhile = |path: &&PathBuf| !is_from_distribution(path) || survey.is_in_packages(path);
-    let users = facts.users.iter().chain(&facts.bystanders);
-    let mut seen: HashSet<PathBuf> =
-        users.flat_map(|user| user.kernels.iter().map(|it| &it.file).chain([&user.file])).cloned().collect();
+    let consumers = facts.consumers.iter().chain(&facts.minor_consumers);
+    let mut seen: HashSet<PathBuf> = consumers
+        .flat_map(|consumer| consumer.kernels.iter().map(|it| &it.file).chain([&consumer.file]))
+        .cloned()
+        .collect();
     let paths = survey.named(libraries::is_vendor).filter_map(|path| Some(files.file(path)?.path));
     let paths: Vec<PathBuf> = paths
         .chain(survey.binaries.iter().filter(is_worthwhile).cloned())
         .filter(|path| seen.insert(path.clone()))
         .collect();
-    facts.bystanders.extend(in_parallel(&paths, |path| open(inspector, path)?.glimpse(path, inspector.gpus)));
+    facts.minor_consumers.extend(in_parallel(&paths, |path| open(inspector, path)?.glimpse(path, inspector.gpus)));
 }
 
 /// For an image without a framework.
-pub fn add_users(inspector: &Inspector, facts: &mut Facts, is_eligible: impl Fn(&Path) -> bool) {
+pub fn add_consumers(inspector: &Inspector, facts: &mut Facts, is_eligible: impl Fn(&Path) -> bool) {
     let paths: Vec<&PathBuf> = inspector.survey.binaries.iter().filter(|path| is_eligible(path)).collect();
     let sightings = in_parallel(&paths, |path| sight(inspector, path));
     let mut candidates = with_dependants(&sightings);
@@ -60,40 +62,48 @@ pub fn add_users(inspector: &Inspector, facts: &mut Facts, is_eligible: impl Fn(
         facts.remarks.push(Remark { file: first.to_path_buf(), text });
         candidates.truncate(USER_LIMIT);
     }
-    let users = in_parallel(&candidates, |path| Closure::of_binary(inspector, path, &open(inspector, path)?));
+    let consumers = in_parallel(&candidates, |path| Closure::of_binary(inspector, path, &open(inspector, path)?));
 
     let runscript = inspector.files.text(RUNSCRIPT).unwrap_or_default();
-    let ranks: Vec<_> = users.iter().map(|user| rank(inspector, user, &runscript)).collect();
+    let ranks: Vec<_> = consumers.iter().map(|consumer| rank(inspector, consumer, &runscript)).collect();
     // One sample beside a toolkit only shows how to use it.
-    let is_lone_sample = match &users[..] {
-        [user] => {
-            has_word(folder_of(&user.file), SAMPLE_WORDS) && inspector.nearest_toolkit(&user.file, None).is_some()
+    let is_lone_sample = match &consumers[..] {
+        [consumer] => {
+            has_word(folder_of(&consumer.file), SAMPLE_WORDS)
+                && inspector.nearest_toolkit(&consumer.file, None).is_some()
         }
         _ => false,
     };
     let best = ranks.iter().flatten().min().copied().filter(|&rank| rank == Rank::Runscript || !is_lone_sample);
     facts.are_alternatives |= best.is_some();
-    for (user, rank) in users.into_iter().zip(ranks) {
-        if best.is_some() && rank == best { facts.users.push(user) } else { facts.bystanders.push(user) }
+    for (consumer, rank) in consumers.into_iter().zip(ranks) {
+        if best.is_some() && rank == best {
+            facts.consumers.push(consumer)
+        } else {
+            facts.minor_consumers.push(consumer)
+        }
     }
-    let loaded: HashSet<&PathBuf> = facts.users.iter().flat_map(|user| &user.kernels).map(|it| &it.file).collect();
-    facts.bystanders.retain(|user| !loaded.contains(&user.file));
+    let loaded: HashSet<&PathBuf> =
+        facts.consumers.iter().flat_map(|consumer| &consumer.kernels).map(|it| &it.file).collect();
+    facts.minor_consumers.retain(|consumer| !loaded.contains(&consumer.file));
 }
 
-/// A user without a rank is never the image's main one.
-fn rank(inspector: &Inspector, user: &User, runscript: &str) -> Option<Rank> {
+/// A consumer without a rank is never the image's main one.
+fn rank(inspector: &Inspector, consumer: &Consumer, runscript: &str) -> Option<Rank> {
     let is_toolkit = |folder: &Path| name_of(folder).starts_with("cuda") && inspector.survey.prefixes.contains(folder);
-    let has_toolkit = inspector.nearest_toolkit(&user.file, None).is_some();
-    let has_evidence =
-        !user.kernels.is_empty() || user.has_runtime || user.toolkit.is_some() || !user.missing.is_empty();
+    let has_toolkit = inspector.nearest_toolkit(&consumer.file, None).is_some();
+    let has_evidence = !consumer.kernels.is_empty()
+        || consumer.has_runtime
+        || consumer.toolkit.is_some()
+        || !consumer.missing.is_empty();
     let mut words = runscript.split(|character: char| character.is_whitespace() || "\"';".contains(character));
-    match user.kind {
-        UserKind::Program if words.any(|word| name_of(Path::new(word)) == user.name) => Some(Rank::Runscript),
-        _ if user.file.ancestors().skip(1).any(is_toolkit) && has_toolkit => None,
+    match consumer.kind {
+        ConsumerKind::Program if words.any(|word| name_of(Path::new(word)) == consumer.name) => Some(Rank::Runscript),
+        _ if consumer.file.ancestors().skip(1).any(is_toolkit) && has_toolkit => None,
         // Much software can use the driver if it is there, such as MPI and video players.
-        _ if !has_evidence => (!has_toolkit && !is_from_distribution(&user.file)).then_some(Rank::OpensTheDriver),
-        _ if is_on_the_side(&user.file) => Some(Rank::OnTheSide),
-        UserKind::Program => Some(Rank::Program),
+        _ if !has_evidence => (!has_toolkit && !is_from_distribution(&consumer.file)).then_some(Rank::OpensTheDriver),
+        _ if is_on_the_side(&consumer.file) => Some(Rank::OnTheSide),
+        ConsumerKind::Program => Some(Rank::Program),
         _ => Some(Rank::Library),
     }
 }

@@ -9,13 +9,13 @@ use super::files::{Found, name_of, nearness};
 use super::kernels::{self, Scan};
 use super::loader::Search;
 use super::survey::is_from_distribution;
-use super::{CompilerKind, Depth, Holder, Inspector, MissingLibrary, Remark, Toolkit, User, UserKind};
+use super::{CompilerKind, Consumer, ConsumerKind, Depth, Holder, Inspector, MissingLibrary, Remark, Toolkit};
 use super::{libraries, versions};
 use crate::format::elf::{Contents, Elf, Linking, Section};
 use crate::format::fatbin::{Code, SIGNATURE, Version};
 
 /// The most libraries that are followed from one program at a glance, and in full.
-const GLANCE_LIMIT: usize = 24;
+const QUICK_LIMIT: usize = 24;
 const FULL_LIMIT: usize = 1024;
 /// It survives stripping in whatever links the runtime statically, which nvcc does by default.
 const RUNTIME_MARK: &str = "CUDA driver version is insufficient";
@@ -69,23 +69,23 @@ impl<'a> Binary<'a> {
     }
 
     /// The file's first kernels alone, which is enough for a note.
-    pub fn glimpse(&self, path: &Path, gpus: &[Version]) -> Option<User> {
+    pub fn glimpse(&self, path: &Path, gpus: &[Version]) -> Option<Consumer> {
         let holder = match self.is_program {
             true => Holder::Program,
             false if libraries::is_vendor(name_of(path)) => Holder::Vendor,
             false => Holder::Library,
         };
-        let scan = Scan { holder, depth: Depth::Glance, gpus, stops_early: true };
+        let scan = Scan { holder, depth: Depth::Quick, gpus, stops_early: true };
         let kernels = kernels::has_section(&self.sections).then(|| scan.read(path, self.contents, &self.sections));
         let kernels = Vec::from_iter(kernels.filter(|it| !it.containers.is_empty() || it.damage.is_some()));
         let damage = Vec::from_iter(self.damage.clone().map(|text| Remark { file: path.to_owned(), text }));
-        (!kernels.is_empty() || !damage.is_empty()).then(|| User { kernels, damage, ..self.user(path) })
+        (!kernels.is_empty() || !damage.is_empty()).then(|| Consumer { kernels, damage, ..self.consumer(path) })
     }
 
-    fn user(&self, path: &Path) -> User {
-        let kind = if self.is_program { UserKind::Program } else { UserKind::Library };
+    fn consumer(&self, path: &Path) -> Consumer {
+        let kind = if self.is_program { ConsumerKind::Program } else { ConsumerKind::Library };
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        User { kind, name, file: path.to_owned(), ..User::default() }
+        Consumer { kind, name, file: path.to_owned(), ..Consumer::default() }
     }
 
     pub fn mentions_driver(&self, depth: Depth) -> bool {
@@ -103,10 +103,10 @@ struct Dependency {
     is_optional: bool,
 }
 
-/// One walk through the libraries of one user.
+/// One walk through the libraries of one consumer.
 pub struct Closure<'a> {
     inspector: &'a Inspector<'a>,
-    pub user: User,
+    pub consumer: Consumer,
     pending: VecDeque<Dependency>,
     seen: HashSet<std::ffi::OsString>,
     /// The GPUs for which libraries are still worth reading.
@@ -118,11 +118,11 @@ pub struct Closure<'a> {
 }
 
 impl<'a> Closure<'a> {
-    pub fn new(inspector: &'a Inspector<'a>, user: User) -> Self {
+    pub fn new(inspector: &'a Inspector<'a>, consumer: Consumer) -> Self {
         let gpus = inspector.gpus.to_vec();
         Closure {
             inspector,
-            user,
+            consumer,
             pending: VecDeque::new(),
             seen: HashSet::new(),
             gpus,
@@ -133,8 +133,8 @@ impl<'a> Closure<'a> {
     }
 
     /// The facts of a program or a library, if it uses CUDA.
-    pub fn of_binary(inspector: &'a Inspector<'a>, path: &Path, binary: &Binary) -> Option<User> {
-        let mut closure = Closure::new(inspector, binary.user(path));
+    pub fn of_binary(inspector: &'a Inspector<'a>, path: &Path, binary: &Binary) -> Option<Consumer> {
+        let mut closure = Closure::new(inspector, binary.consumer(path));
         let is_worth_searching = binary.shows_cuda() || inspector.depth == Depth::Full;
         closure.uses_driver = is_worth_searching && binary.mentions_driver(inspector.depth);
         if closure.uses_driver {
@@ -148,9 +148,9 @@ impl<'a> Closure<'a> {
     /// Adds a file that is not NVIDIA's.
     pub fn add(&mut self, path: &Path, binary: &Binary, search: &Search) {
         let depth = self.inspector.depth;
-        let is_framework = self.user.kind == UserKind::Framework || name_of(path).starts_with("libtorch");
-        self.user.damage.extend(binary.damage.clone().map(|text| Remark { file: path.to_owned(), text }));
-        if binary.shows_cuda() || self.uses_driver && path == self.user.file {
+        let is_framework = self.consumer.kind == ConsumerKind::Framework || name_of(path).starts_with("libtorch");
+        self.consumer.damage.extend(binary.damage.clone().map(|text| Remark { file: path.to_owned(), text }));
+        if binary.shows_cuda() || self.uses_driver && path == self.consumer.file {
             let holder = if binary.is_program { Holder::Program } else { Holder::Library };
             self.read_kernels(path, binary, holder, is_framework && depth != Depth::Full);
             if !is_framework && self.static_runtime.is_none() && !binary.needs(libraries::is_runtime) {
@@ -169,30 +169,30 @@ impl<'a> Closure<'a> {
             return;
         }
         // A GPU that fails here fails whatever NVIDIA's libraries hold, and ruling them out means reading them whole.
-        if holder != Holder::Vendor && !kernels.is_loose && self.user.kind == UserKind::Framework {
+        if holder != Holder::Vendor && !kernels.is_loose && self.consumer.kind == ConsumerKind::Framework {
             self.gpus.retain(|&gpu| kernels.containers.keys().flatten().any(|entry| entry.suits(gpu)));
         }
-        self.user.kernels.push(kernels);
+        self.consumer.kernels.push(kernels);
     }
 
     fn find_static_runtime(&mut self, path: &Path, binary: &Binary) {
         let depth = self.inspector.depth;
         if versions::mentions(binary.contents, &binary.sections, RUNTIME_MARK, depth) {
-            self.user.has_runtime = true;
+            self.consumer.has_runtime = true;
             let version = versions::of_static_runtime(binary.contents, &binary.sections, depth);
             self.static_runtime = version.map(|version| Toolkit::new(version, path)).or_else(|| self.compiled_by());
         }
     }
 
     fn compiled_by(&self) -> Option<Toolkit> {
-        self.user.kernels.iter().find_map(|kernels| Some(Toolkit::new(kernels.compiled_by?, &kernels.file)))
+        self.consumer.kernels.iter().find_map(|kernels| Some(Toolkit::new(kernels.compiled_by?, &kernels.file)))
     }
 
     fn add_dependencies(&mut self, path: &Path, binary: &Binary, search: &Search, are_optional: bool) {
         let search = search.of_dependency(path, &binary.linking);
         for needed in &binary.linking.needed {
             let name = name_of(Path::new(needed));
-            let limit = if self.inspector.depth == Depth::Full { FULL_LIMIT } else { GLANCE_LIMIT };
+            let limit = if self.inspector.depth == Depth::Full { FULL_LIMIT } else { QUICK_LIMIT };
             if libraries::is_system(name) || self.seen.len() >= limit || !self.seen.insert(needed.clone()) {
                 continue;
             }
@@ -201,7 +201,7 @@ impl<'a> Closure<'a> {
                 self.inspector.notice_driver(&search);
             } else if let Some(file) = self.locate(needed, path, &search) {
                 // PyTorch's C++ programs reach its kernels through libraries that hold none.
-                let is_main = name.starts_with("libtorch_cuda") && self.user.kind != UserKind::Framework;
+                let is_main = name.starts_with("libtorch_cuda") && self.consumer.kind != ConsumerKind::Framework;
                 let is_optional = are_optional && !is_main && !libraries::is_core(name);
                 self.pending.push_back(Dependency { file, name: name.to_owned(), search: search.clone(), is_optional });
             }
@@ -222,7 +222,7 @@ impl<'a> Closure<'a> {
         let is_preloaded = survey.is_in_packages(needed_by);
         if copy.is_none() || loader.has_cache() && !is_preloaded {
             let found_at = copy.as_ref().map(|copy| copy.path.clone());
-            self.user.missing.push(MissingLibrary {
+            self.consumer.missing.push(MissingLibrary {
                 soname: soname.to_owned(),
                 needed_by: needed_by.to_owned(),
                 found_at,
@@ -258,15 +258,15 @@ impl<'a> Closure<'a> {
         self.uses_driver = true;
         self.vendor_library.get_or_insert_with(|| file.path.clone());
         if libraries::is_runtime(name) {
-            self.user.has_runtime = true;
+            self.consumer.has_runtime = true;
             self.use_toolkit(inspector.labels().runtime(file));
         } else if libraries::is_nvrtc(name) {
-            self.user.compilers.extend(inspector.labels().compiler(CompilerKind::Nvrtc, file, inspector.depth));
+            self.consumer.compilers.extend(inspector.labels().compiler(CompilerKind::Nvrtc, file, inspector.depth));
         } else if !is_optional && inspector.depth == Depth::Full {
             let Some(binary) = inspector.files.contents(file).and_then(|it| Binary::open(&file.path, it)) else {
                 return;
             };
-            self.user.damage.extend(binary.damage.clone().map(|text| Remark { file: file.path.clone(), text }));
+            self.consumer.damage.extend(binary.damage.clone().map(|text| Remark { file: file.path.clone(), text }));
             if !self.gpus.is_empty() {
                 self.read_kernels(&file.path, &binary, Holder::Vendor, true);
             }
@@ -276,29 +276,29 @@ impl<'a> Closure<'a> {
 
     /// Of several runtimes in one process, the newest asks the most of the driver.
     fn use_toolkit(&mut self, toolkit: Option<Toolkit>) {
-        let all = self.user.toolkit.take().into_iter().chain(toolkit);
-        self.user.toolkit = all.max_by_key(Toolkit::earliest);
+        let all = self.consumer.toolkit.take().into_iter().chain(toolkit);
+        self.consumer.toolkit = all.max_by_key(Toolkit::earliest);
     }
 
-    fn finish(mut self) -> Option<User> {
+    fn finish(mut self) -> Option<Consumer> {
         let static_runtime = self.static_runtime.take();
         self.use_toolkit(static_runtime);
-        let User { kernels, missing, damage, has_runtime, .. } = &self.user;
+        let Consumer { kernels, missing, damage, has_runtime, .. } = &self.consumer;
         let has_code = !kernels.is_empty();
         if !(has_code || *has_runtime || self.uses_driver || !missing.is_empty() || !damage.is_empty()) {
             return None;
         }
         let lacks_runtime = missing.iter().any(|library| libraries::is_runtime(&library.soname));
         // A runtime of its own that gave no release owes nothing to the image's toolkit.
-        if self.user.toolkit.is_none() && !lacks_runtime && !has_runtime {
-            let from_compiler = self.user.compilers.first().map(|compiler| compiler.toolkit.clone());
+        if self.consumer.toolkit.is_none() && !lacks_runtime && !has_runtime {
+            let from_compiler = self.consumer.compilers.first().map(|compiler| compiler.toolkit.clone());
             // NVIDIA's other libraries have the runtime built in, and come from the toolkit that they lie in.
             let has_registered_code = kernels.iter().any(|kernels| !kernels.is_loose);
-            let beside = self.vendor_library.as_ref().or(Some(&self.user.file).filter(|_| has_registered_code));
+            let beside = self.vendor_library.as_ref().or(Some(&self.consumer.file).filter(|_| has_registered_code));
             let from_image = || self.inspector.nearest_toolkit(beside?, None);
-            self.user.toolkit = from_compiler.or_else(from_image).or_else(|| self.compiled_by());
+            self.consumer.toolkit = from_compiler.or_else(from_image).or_else(|| self.compiled_by());
         }
-        Some(self.user)
+        Some(self.consumer)
     }
 }
 
@@ -308,8 +308,8 @@ fn is_packaged(library: &Path) -> bool {
     is_from_distribution(library) && library.ancestors().any(is_theirs)
 }
 
-impl User {
-    /// The newest PTX in the user's own files. Nothing older than the toolkit that brought it can have written it.
+impl Consumer {
+    /// The newest PTX in the consumer's own files. Nothing older than the toolkit that brought it can have written it.
     pub fn newest_ptx(&self) -> Option<(Version, &Path)> {
         let own = self.kernels.iter().filter(|kernels| kernels.holder != Holder::Vendor);
         let isas = own.flat_map(|kernels| {

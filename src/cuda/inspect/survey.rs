@@ -10,7 +10,7 @@ use super::{Depth, libraries};
 use crate::format::tree::{Kind, NodeId};
 
 /// How many entries a walk visits at each depth.
-const GLANCE_LIMIT: usize = 250;
+const QUICK_LIMIT: usize = 250;
 const NAMES_LIMIT: usize = 100_000;
 const FULL_LIMIT: usize = 5_000_000;
 /// The longest path that the kernel takes.
@@ -68,8 +68,8 @@ impl Survey {
         let mut survey = Survey::default();
         survey.visit_usual_places(files, variables, loader);
         match depth {
-            Depth::Glance if survey.libraries.iter().any(|path| libraries::is_runtime(name_of(path))) => {}
-            Depth::Glance => survey.walk(files, depth, GLANCE_LIMIT),
+            Depth::Quick if survey.libraries.iter().any(|path| libraries::is_runtime(name_of(path))) => {}
+            Depth::Quick => survey.walk(files, depth, QUICK_LIMIT),
             Depth::Names => survey.walk(files, depth, NAMES_LIMIT),
             Depth::Full => survey.walk(files, depth, FULL_LIMIT),
         }
@@ -210,7 +210,7 @@ impl Survey {
 fn is_entered(path: &Path, depth: Depth) -> bool {
     let name = name_of(path);
     let is_unused = UNUSED_FOLDERS.contains(&name) || name.to_ascii_lowercase().starts_with("nsight");
-    let is_too_slow = depth == Depth::Glance && (is_from_distribution(path) || path == Path::new("/var"));
+    let is_too_slow = depth == Depth::Quick && (is_from_distribution(path) || path == Path::new("/var"));
     let is_never_entered = NEVER_ENTERED.iter().any(|folder| path == Path::new(folder));
     !is_unused && !is_too_slow && !is_never_entered && path.as_os_str().len() < PATH_LIMIT
 }

@@ -15,7 +15,7 @@ const CHUNK: u64 = 128 << 10;
 /// More than the longest pattern, so that one that spans two chunks is seen.
 const OVERLAP: u64 = 128;
 /// How much of one section is searched at a glance, and in full.
-const GLANCE_LIMIT: u64 = 2 << 20;
+const QUICK_LIMIT: u64 = 2 << 20;
 const FULL_LIMIT: u64 = 32 << 20;
 
 /// The first answer that `examine` gives for a piece of the range.
@@ -29,7 +29,7 @@ fn tail(contents: Contents, sections: &[Section], name: &str, depth: Depth) -> R
     let section = sections.iter().find(|section| section.name == name);
     let (start, size) = section.map_or((0, contents.size), |section| (section.offset, section.size));
     let end = start.saturating_add(size);
-    start.max(end.saturating_sub(if depth == Depth::Full { FULL_LIMIT } else { GLANCE_LIMIT }))..end
+    start.max(end.saturating_sub(if depth == Depth::Full { FULL_LIMIT } else { QUICK_LIMIT }))..end
 }
 
 /// Whether a file's constants include `text`.
@@ -79,7 +79,7 @@ impl Labels<'_> {
     pub fn runtime(&self, library: &Found) -> Option<Toolkit> {
         let in_code = || {
             let contents = self.files.contents(library);
-            contents.and_then(|contents| search(contents, 0..GLANCE_LIMIT, runtime_constant)).into_iter().collect()
+            contents.and_then(|contents| search(contents, 0..QUICK_LIMIT, runtime_constant)).into_iter().collect()
         };
         let labelled = || self.labelled(library, labels::RUNTIME);
         // A wheel's label is as sure as its code, and costs less to read.

@@ -2,7 +2,7 @@
 //!
 //! They are used when they are newer than the host's, support its branch and its GPU, and help.
 
-use super::{Node, of_users};
+use super::{Node, of_consumers};
 use crate::cuda::inspect::{DriverCopy, DriverKind, Facts, Support};
 use crate::cuda::rules::{Brand, Cause, DriverVersion, Reason, Severity, Verdict, catalogue};
 
@@ -27,7 +27,7 @@ struct Candidate {
 }
 
 pub fn choose(facts: &Facts, host: Node, brand: Option<Brand>) -> Choice {
-    let mut choice = Choice { reasons: of_users(facts, host), ..Choice::default() };
+    let mut choice = Choice { reasons: of_consumers(facts, host), ..Choice::default() };
     let Some(driver) = host.driver else { return choice };
     let (mut candidates, mut notes) = (Vec::new(), Vec::new());
     for (index, copy) in facts.drivers.iter().enumerate() {
@@ -40,7 +40,8 @@ pub fn choose(facts: &Facts, host: Node, brand: Option<Brand>) -> Choice {
         }
     }
     choice.harmless_drivers = candidates.iter().map(|candidate| candidate.index).collect();
-    let outcomes = candidates.into_iter().map(|it| (of_users(facts, Node { driver: Some(&it.version), ..host }), it));
+    let outcomes =
+        candidates.into_iter().map(|it| (of_consumers(facts, Node { driver: Some(&it.version), ..host }), it));
     let fails_on_host = Verdict::of(&choice.reasons) == Verdict::Fails;
     // Libraries that may give error 803 or 804 are worth trying only if the host's are sure to fail.
     let helpful = outcomes.filter(|(reasons, candidate)| {

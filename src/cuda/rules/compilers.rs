@@ -2,44 +2,44 @@
 
 use super::runtime::{has_dropped, predates_machine_code};
 use super::{Device, Node};
-use crate::cuda::inspect::{Compiler, CompilerKind, Holder, User, UserKind};
+use crate::cuda::inspect::{Compiler, CompilerKind, Consumer, ConsumerKind, Holder};
 use crate::cuda::rules::{Cause, DriverVersion, Reason, Severity};
 
-pub fn reasons(user: &User, node: Node) -> Vec<Reason> {
+pub fn reasons(consumer: &Consumer, node: Node) -> Vec<Reason> {
     // A package that brings several compilers of a kind picks one that suits.
     let of_kind = |kind: CompilerKind| {
-        let compilers = user.compilers.iter().filter(|compiler| compiler.kind == kind);
-        compilers.map(|compiler| fault(user, compiler, node)).min_by_key(|it| it.as_ref().map(|it| it.severity))?
+        let compilers = consumer.compilers.iter().filter(|compiler| compiler.kind == kind);
+        compilers.map(|compiler| fault(consumer, compiler, node)).min_by_key(|it| it.as_ref().map(|it| it.severity))?
     };
     [CompilerKind::Nvrtc, CompilerKind::Ptxas].into_iter().filter_map(of_kind).collect()
 }
 
-fn fault(user: &User, compiler: &Compiler, node: Node) -> Option<Reason> {
+fn fault(consumer: &Consumer, compiler: &Compiler, node: Node) -> Option<Reason> {
     let name = if compiler.kind == CompilerKind::Nvrtc { "NVRTC" } else { "ptxas" };
-    let subject = format!("{} compiles kernels at run time with {name} {}", user.name, compiler.toolkit);
-    let with_gpu = node.gpu.and_then(|gpu| against_gpu(user, compiler, &subject, gpu));
-    let with_driver = node.driver.and_then(|driver| against_driver(user, compiler, &subject, driver));
+    let subject = format!("{} compiles kernels at run time with {name} {}", consumer.name, compiler.toolkit);
+    let with_gpu = node.gpu.and_then(|gpu| against_gpu(consumer, compiler, &subject, gpu));
+    let with_driver = node.driver.and_then(|driver| against_driver(consumer, compiler, &subject, driver));
     let gravest = with_driver.into_iter().chain(with_gpu).max_by_key(|reason| reason.severity)?;
     Some(gravest.file(&compiler.toolkit.evidence))
 }
 
 /// How grave it is for the user if the compiler is of no use.
-fn stake(user: &User, compiler: &Compiler) -> Severity {
-    let has_own_kernels = user.kernels.iter().any(|kernels| kernels.holder != Holder::Vendor);
-    match user.kind {
-        _ if user.relies_on == Some(compiler.kind) => Severity::Failure,
-        UserKind::Program | UserKind::Library if !has_own_kernels => Severity::Unknown,
+fn stake(consumer: &Consumer, compiler: &Compiler) -> Severity {
+    let has_own_kernels = consumer.kernels.iter().any(|kernels| kernels.holder != Holder::Vendor);
+    match consumer.kind {
+        _ if consumer.relies_on == Some(compiler.kind) => Severity::Failure,
+        ConsumerKind::Program | ConsumerKind::Library if !has_own_kernels => Severity::Unknown,
         _ => Severity::Limit,
     }
 }
 
-fn against_gpu(user: &User, compiler: &Compiler, subject: &str, gpu: Device) -> Option<Reason> {
-    let (toolkit, stake) = (&compiler.toolkit, stake(user, compiler));
+fn against_gpu(consumer: &Consumer, compiler: &Compiler, subject: &str, gpu: Device) -> Option<Reason> {
+    let (toolkit, stake) = (&compiler.toolkit, stake(consumer, compiler));
     let (severity, relation, remedy) = match (has_dropped(toolkit, gpu), gpu.generation) {
         (Some(last), _) => (stake, "no longer supports", format!("install the compiler of CUDA {last} or older")),
         (None, Some(generation)) if toolkit.latest() < generation.first_toolkit => {
             // Frameworks fall back on an older architecture: PTX from NVRTC, or machine code of the same family.
-            let falls_back = user.kind == UserKind::Framework
+            let falls_back = consumer.kind == ConsumerKind::Framework
                 && (compiler.kind == CompilerKind::Nvrtc || !predates_machine_code(toolkit, gpu));
             let remedy = format!("install the compiler of CUDA {} or newer", generation.first_toolkit);
             (if falls_back { Severity::Limit } else { stake }, "is older than", remedy)
@@ -55,12 +55,12 @@ fn against_gpu(user: &User, compiler: &Compiler, subject: &str, gpu: Device) -> 
     Some(Reason::new(severity, Cause::CompilerLacksGpu, message).error(error).remedy(remedy))
 }
 
-fn against_driver(user: &User, compiler: &Compiler, subject: &str, driver: &DriverVersion) -> Option<Reason> {
+fn against_driver(consumer: &Consumer, compiler: &Compiler, subject: &str, driver: &DriverVersion) -> Option<Reason> {
     let (offer, version) = (driver.offer(), compiler.toolkit.earliest());
     let (severity, output, error) = match compiler.kind {
         _ if offer.is_lower_bound || version <= offer.cuda => return None,
         _ if version.major > offer.cuda.major => {
-            (stake(user, compiler), "code", "device kernel image is invalid (200)")
+            (stake(consumer, compiler), "code", "device kernel image is invalid (200)")
         }
         // Machine code loads on any driver of its major version, and ptxas writes nothing else.
         CompilerKind::Ptxas => return None,

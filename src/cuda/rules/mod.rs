@@ -1,4 +1,4 @@
-//! Applies the rules to each user of CUDA, and weighs the users against each other.
+//! Applies the rules to each consumer of CUDA, and weighs the consumers against each other.
 //!
 //! A program runs when the kernel module supports the GPU, the user-mode driver is new enough for its runtime, and each
 //! kernel that it launches has code for the GPU. What the facts do not settle is `unknown`.
@@ -16,11 +16,11 @@ use self::catalogue::Generation;
 pub use self::driver::{DriverVersion, Offer};
 pub use self::gpu::{Brand, Gpu, Unclear};
 pub use self::reason::{Cause, Reason, Severity, Verdict};
-use crate::cuda::inspect::{Facts, Remark, Toolkit, User, UserKind};
+use crate::cuda::inspect::{Consumer, ConsumerKind, Facts, Remark, Toolkit};
 use crate::format::fatbin::Version;
 
 /// The most notes on samples and optional libraries.
-const BYSTANDER_NOTES: usize = 5;
+const MINOR_CONSUMER_NOTES: usize = 5;
 
 /// A kind of node. What is left out is not checked.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -74,9 +74,9 @@ pub fn judge(facts: &Facts, target: &Target) -> Judgement {
     let brand = target.gpu.as_ref().and_then(|gpu| gpu.brand);
     let compat::Choice { mut reasons, node, compat, harmless_drivers } = compat::choose(facts, host, brand);
 
-    let hides_users = if facts.users.is_empty() { Severity::Unknown } else { Severity::Note };
-    reasons.extend(facts.damage.iter().map(|damage| unreadable(hides_users, damage)));
-    let is_without_cuda = facts.users.is_empty() && facts.damage.is_empty();
+    let hides_consumers = if facts.consumers.is_empty() { Severity::Unknown } else { Severity::Note };
+    reasons.extend(facts.damage.iter().map(|damage| unreadable(hides_consumers, damage)));
+    let is_without_cuda = facts.consumers.is_empty() && facts.damage.is_empty();
     if is_without_cuda {
         let subject = if facts.is_about_program { "the program does not use" } else { "nothing was found that uses" };
         reasons.push(Reason::new(Severity::Note, Cause::NoCuda, format!("{subject} CUDA")));
@@ -84,7 +84,7 @@ pub fn judge(facts: &Facts, target: &Target) -> Judgement {
         reasons.extend(gpu.zip(target.driver.as_ref()).and_then(|(gpu, driver)| kernel_module(gpu, driver)));
         reasons.extend(unchecked(target));
     }
-    reasons.extend(bystander_notes(facts, Node { driver: node.as_ref().or(host.driver), gpu }));
+    reasons.extend(minor_consumer_notes(facts, Node { driver: node.as_ref().or(host.driver), gpu }));
     reasons.extend(facts.remarks.iter().map(|it| Reason::new(Severity::Note, Cause::Remark, &it.text).file(&it.file)));
     reasons.sort_by_key(|reason| std::cmp::Reverse(reason.severity));
     let verdict = if is_without_cuda { Verdict::NoCuda } else { Verdict::of(&reasons) };
@@ -98,16 +98,16 @@ pub fn judge(facts: &Facts, target: &Target) -> Judgement {
 
 /// Whether a toolkit's runtime may start on the target, with the host's driver or with one of the image's.
 pub fn could_run(toolkit: &Toolkit, facts: &Facts, target: &Target) -> bool {
-    let user = User { kind: UserKind::Toolkit, toolkit: Some(toolkit.clone()), ..User::default() };
-    let alone = Facts { users: vec![user], drivers: facts.drivers.clone(), ..Facts::default() };
+    let consumer = Consumer { kind: ConsumerKind::Toolkit, toolkit: Some(toolkit.clone()), ..Consumer::default() };
+    let alone = Facts { consumers: vec![consumer], drivers: facts.drivers.clone(), ..Facts::default() };
     !judge(&alone, target).reasons.iter().any(is_driver_too_old)
 }
 
-fn of_user(user: &User, node: Node) -> Vec<Reason> {
-    let mut reasons = runtime::reasons(user, node);
-    reasons.extend(user.kernels.iter().filter_map(|kernels| kernels::reason(kernels, node)));
-    reasons.extend(compilers::reasons(user, node));
-    reasons.extend(user.damage.iter().map(|damage| unreadable(Severity::Unknown, damage)));
+fn of_consumer(consumer: &Consumer, node: Node) -> Vec<Reason> {
+    let mut reasons = runtime::reasons(consumer, node);
+    reasons.extend(consumer.kernels.iter().filter_map(|kernels| kernels::reason(kernels, node)));
+    reasons.extend(compilers::reasons(consumer, node));
+    reasons.extend(consumer.damage.iter().map(|damage| unreadable(Severity::Unknown, damage)));
     // A runtime that does not start hides whatever else the driver is too old for.
     if reasons.iter().any(is_driver_too_old) {
         reasons.retain(|reason| is_driver_too_old(reason) || !reason.cause.is_lifted_by_newer_driver());
@@ -119,14 +119,14 @@ fn is_driver_too_old(reason: &Reason) -> bool {
     reason.cause == Cause::DriverTooOld && reason.severity == Severity::Failure
 }
 
-fn of_users(facts: &Facts, node: Node) -> Vec<Reason> {
-    let mut all: Vec<Vec<Reason>> = facts.users.iter().map(|user| of_user(user, node)).collect();
+fn of_consumers(facts: &Facts, node: Node) -> Vec<Reason> {
+    let mut all: Vec<Vec<Reason>> = facts.consumers.iter().map(|consumer| of_consumer(consumer, node)).collect();
     let any = |is_so: fn(Verdict) -> bool| all.iter().any(|reasons| is_so(Verdict::of(reasons)));
     let (any_runs, any_fails, any_unknown) =
         (any(Verdict::runs), any(|it| it == Verdict::Fails), any(|it| it == Verdict::Unknown));
     if facts.are_alternatives && (any_runs || any_unknown && any_fails) {
         // Of several libraries, those that do not fit are the optional ones. Programs have no such excuse.
-        let is_optional = any_runs && facts.users.iter().all(|user| user.kind == UserKind::Library);
+        let is_optional = any_runs && facts.consumers.iter().all(|consumer| consumer.kind == ConsumerKind::Library);
         for reason in all.iter_mut().filter(|reasons| !Verdict::of(reasons).runs()).flatten() {
             reason.severity = Severity::Note;
         }
@@ -145,17 +145,17 @@ fn of_users(facts: &Facts, node: Node) -> Vec<Reason> {
     reasons
 }
 
-fn bystander_notes(facts: &Facts, node: Node) -> Vec<Reason> {
-    let gravest = |user: &User| {
+fn minor_consumer_notes(facts: &Facts, node: Node) -> Vec<Reason> {
+    let gravest = |consumer: &Consumer| {
         let is_fault = |reason: &Reason| reason.severity == Severity::Failure || reason.cause == Cause::Unreadable;
-        let reason = of_user(user, node).into_iter().filter(is_fault).max_by_key(|reason| reason.severity)?;
+        let reason = of_consumer(consumer, node).into_iter().filter(is_fault).max_by_key(|reason| reason.severity)?;
         let message = format!("not counted, since it is not the main use: {}", reason.message);
         Some(Reason { severity: Severity::Note, message, ..reason })
     };
-    let mut notes: Vec<Reason> = facts.bystanders.iter().filter_map(gravest).collect();
-    if notes.len() > BYSTANDER_NOTES + 1 {
-        let message = format!("{} more samples or optional parts have such faults", notes.len() - BYSTANDER_NOTES);
-        notes.truncate(BYSTANDER_NOTES);
+    let mut notes: Vec<Reason> = facts.minor_consumers.iter().filter_map(gravest).collect();
+    if notes.len() > MINOR_CONSUMER_NOTES + 1 {
+        let message = format!("{} more samples or optional parts have such faults", notes.len() - MINOR_CONSUMER_NOTES);
+        notes.truncate(MINOR_CONSUMER_NOTES);
         notes.push(Reason::new(Severity::Note, Cause::Remark, message));
     }
     notes

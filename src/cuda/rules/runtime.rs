@@ -1,7 +1,7 @@
 //! The CUDA runtime against the driver, the toolkit against the GPU, and the libraries that must be there.
 
 use super::{Device, Node};
-use crate::cuda::inspect::{Holder, MissingLibrary, Toolkit, User, UserKind};
+use crate::cuda::inspect::{Consumer, ConsumerKind, Holder, MissingLibrary, Toolkit};
 use crate::cuda::rules::catalogue::{self, GENERATIONS, RELEASES};
 use crate::cuda::rules::{Cause, DriverVersion, Reason, Severity};
 use crate::format::fatbin::Version;
@@ -10,49 +10,52 @@ use crate::format::fatbin::Version;
 const FIRST_WITH_MINOR_COMPATIBILITY: u32 = 11;
 pub const NO_KERNEL_IMAGE: &str = "no kernel image is available for execution on the device (209)";
 
-pub fn reasons(user: &User, node: Node) -> Vec<Reason> {
-    let mut reasons: Vec<Reason> = user.missing.iter().map(missing).collect();
-    let Some(toolkit) = toolkit_of(user) else {
-        let is_explained = !reasons.is_empty() || !user.damage.is_empty();
-        if !is_explained && (user.has_runtime || user.kernels.is_empty()) {
-            let what =
-                if user.kernels.is_empty() { "neither its toolkit nor its kernel code" } else { "no toolkit version" };
+pub fn reasons(consumer: &Consumer, node: Node) -> Vec<Reason> {
+    let mut reasons: Vec<Reason> = consumer.missing.iter().map(missing).collect();
+    let Some(toolkit) = toolkit_of(consumer) else {
+        let is_explained = !reasons.is_empty() || !consumer.damage.is_empty();
+        if !is_explained && (consumer.has_runtime || consumer.kernels.is_empty()) {
+            let what = if consumer.kernels.is_empty() {
+                "neither its toolkit nor its kernel code"
+            } else {
+                "no toolkit version"
+            };
             let reason = Reason::new(
                 Severity::Unknown,
                 Cause::UnknownToolkit,
-                format!("{} uses CUDA, but {what} can be read", user.name),
+                format!("{} uses CUDA, but {what} can be read", consumer.name),
             );
-            reasons.push(reason.file(&user.file).remedy("try it in a short job"));
+            reasons.push(reason.file(&consumer.file).remedy("try it in a short job"));
         }
         return reasons;
     };
-    reasons.extend(node.driver.map(|driver| against_driver(user, &toolkit, driver)));
-    let has_own_kernels = user.kernels.iter().any(|it| it.holder != Holder::Vendor && !it.is_partial);
-    let is_generic = matches!(user.kind, UserKind::Framework | UserKind::Toolkit);
-    let is_settled_by_compiler = user.compilers.iter().any(|compiler| Some(compiler.kind) == user.relies_on);
+    reasons.extend(node.driver.map(|driver| against_driver(consumer, &toolkit, driver)));
+    let has_own_kernels = consumer.kernels.iter().any(|it| it.holder != Holder::Vendor && !it.is_partial);
+    let is_generic = matches!(consumer.kind, ConsumerKind::Framework | ConsumerKind::Toolkit);
+    let is_settled_by_compiler = consumer.compilers.iter().any(|compiler| Some(compiler.kind) == consumer.relies_on);
     if is_generic && !has_own_kernels && !is_settled_by_compiler {
-        reasons.extend(node.gpu.and_then(|gpu| against_gpu(user, &toolkit, gpu)));
+        reasons.extend(node.gpu.and_then(|gpu| against_gpu(consumer, &toolkit, gpu)));
     }
     reasons
 }
 
-/// The user's toolkit, with what its PTX adds where the runtime did not say.
-fn toolkit_of(user: &User) -> Option<Toolkit> {
-    let hint = || user.newest_ptx().and_then(|(isa, file)| Some((catalogue::release_of_ptx(isa)?.version, file)));
-    match &user.toolkit {
+/// The consumer's toolkit, with what its PTX adds where the runtime did not say.
+fn toolkit_of(consumer: &Consumer) -> Option<Toolkit> {
+    let hint = || consumer.newest_ptx().and_then(|(isa, file)| Some((catalogue::release_of_ptx(isa)?.version, file)));
+    match &consumer.toolkit {
         Some(toolkit) if toolkit.minor.is_none() => {
             let minor = hint().filter(|(version, _)| version.major == toolkit.major).map(|(version, _)| version.minor);
             Some(Toolkit { minor, ..toolkit.clone() })
         }
-        None if user.has_runtime => hint().map(|(version, file)| Toolkit::new(version, file)),
+        None if consumer.has_runtime => hint().map(|(version, file)| Toolkit::new(version, file)),
         toolkit => toolkit.clone(),
     }
 }
 
-fn subject(user: &User, toolkit: &Toolkit) -> String {
-    match user.kind {
-        UserKind::Toolkit => format!("the image has CUDA {toolkit}"),
-        _ => format!("{} uses CUDA {toolkit}", user.name),
+fn subject(consumer: &Consumer, toolkit: &Toolkit) -> String {
+    match consumer.kind {
+        ConsumerKind::Toolkit => format!("the image has CUDA {toolkit}"),
+        _ => format!("{} uses CUDA {toolkit}", consumer.name),
     }
 }
 
@@ -64,8 +67,8 @@ fn is_too_new(toolkit: &Toolkit, driver: &DriverVersion) -> bool {
     toolkit.earliest() > offer.cuda && !offer.is_lower_bound && !(has_leeway && is_above_floor)
 }
 
-fn against_driver(user: &User, toolkit: &Toolkit, driver: &DriverVersion) -> Reason {
-    let (offer, subject) = (driver.offer(), subject(user, toolkit));
+fn against_driver(consumer: &Consumer, toolkit: &Toolkit, driver: &DriverVersion) -> Reason {
+    let (offer, subject) = (driver.offer(), subject(consumer, toolkit));
     let at_least = if offer.is_lower_bound { "at least " } else { "" };
     let offered = format!("driver {driver} offers {at_least}CUDA {}", offer.cuda);
     let is_last_of_major = RELEASES.iter().any(|it| it.version > offer.cuda)
@@ -109,9 +112,9 @@ pub fn predates_machine_code(toolkit: &Toolkit, gpu: Device) -> bool {
     family.map(|it| it.first_toolkit).min().is_none_or(|first| toolkit.latest() < first)
 }
 
-/// For a user whose own kernels are not at hand, the toolkit bounds what they can be.
-fn against_gpu(user: &User, toolkit: &Toolkit, gpu: Device) -> Option<Reason> {
-    let (subject, name) = (subject(user, toolkit), gpu.describe());
+/// For a consumer whose own kernels are not at hand, the toolkit bounds what they can be.
+fn against_gpu(consumer: &Consumer, toolkit: &Toolkit, gpu: Device) -> Option<Reason> {
+    let (subject, name) = (subject(consumer, toolkit), gpu.describe());
     let reason = if let Some(last) = has_dropped(toolkit, gpu) {
         Reason::new(
             Severity::Failure,
@@ -126,7 +129,7 @@ fn against_gpu(user: &User, toolkit: &Toolkit, gpu: Device) -> Option<Reason> {
         Reason::new(Severity::Unknown, Cause::GpuUnsupportedByToolkit, message)
             .error(NO_KERNEL_IMAGE)
             .remedy(format!("name the program to check, or use an image built for {needed}"))
-    } else if user.kernels.is_empty() {
+    } else if consumer.kernels.is_empty() {
         Reason::new(
             Severity::Note,
             Cause::Fits,

@@ -2,10 +2,10 @@
 //!
 //! MPI's single-copy transfers are refused between sibling user namespaces, and a shared mount is decompressed once.
 //! The ranks meet at an abstract socket. Whoever binds it leads, and hands the socket to a thread of its image server,
-//! the usher, which gives each later rank the namespaces. No rank waits for any other than the leader's set-up.
+//! the rendezvous, which gives each later rank the namespaces. No rank waits for any other than the leader's set-up.
 
 mod group;
-mod usher;
+mod rendezvous;
 
 use std::fs::File;
 use std::io::Write;
@@ -21,10 +21,10 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, get
 use nix::unistd::{Pid, geteuid};
 
 use self::group::Group;
-use self::usher::{Answer, Greeting, Usher};
+use self::rendezvous::{Answer, Greeting, Rendezvous};
 use super::{namespace, staging};
 use crate::request::launch::Isolation;
-use crate::serve::Companion;
+use crate::serve::RendezvousThread;
 use crate::{report, sys};
 
 /// Any user can bind an abstract name, so there are spare ones.
@@ -56,7 +56,7 @@ pub struct Leader {
     size: Option<usize>,
 }
 
-/// Tells the usher that the staging area is ready.
+/// Tells the rendezvous that the staging area is ready.
 pub struct Announcer(UnixStream);
 
 /// What keeps MPI from hanging or crashing in a rank that cannot read its peers' memory: one in another user
@@ -98,10 +98,10 @@ pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Meeting> {
                 return Ok(met(Role::Leader(Leader { listener, greeting, size: group.size })));
             }
             match call(&name) {
-                Some(usher) if getsockopt(&usher, PeerCredentials)?.uid() != geteuid().as_raw() => break,
-                Some(usher) => {
+                Some(rendezvous) if getsockopt(&rendezvous, PeerCredentials)?.uid() != geteuid().as_raw() => break,
+                Some(rendezvous) => {
                     // With no answer, the group has just ended or its leader has failed: start again.
-                    if let Some((answer, descriptors)) = greet(usher, greeting) {
+                    if let Some((answer, descriptors)) = greet(rendezvous, greeting) {
                         return join(answer, descriptors, has_user_namespace, greeting, group.size).map(met);
                     }
                 }
@@ -124,9 +124,9 @@ fn call(name: &str) -> Option<UnixStream> {
     stream.set_nonblocking(false).ok().map(|()| stream)
 }
 
-fn greet(mut usher: UnixStream, greeting: Greeting) -> Option<(Answer, Vec<OwnedFd>)> {
-    usher.write_all(&greeting.to_bytes()).ok()?;
-    let (tag, descriptors) = sys::socket::receive_descriptors(usher.as_fd())?;
+fn greet(mut rendezvous: UnixStream, greeting: Greeting) -> Option<(Answer, Vec<OwnedFd>)> {
+    rendezvous.write_all(&greeting.to_bytes()).ok()?;
+    let (tag, descriptors) = sys::socket::receive_descriptors(rendezvous.as_fd())?;
     Some((Answer::from_tag(tag)?, descriptors))
 }
 
@@ -153,7 +153,7 @@ fn join(
 }
 
 impl Leader {
-    pub fn into_parts(self) -> Result<(Companion, Announcer)> {
+    pub fn into_parts(self) -> Result<(RendezvousThread, Announcer)> {
         let (announcer, announcements) = UnixStream::pair()?;
         let user_namespace = File::open("/proc/self/ns/user").context("cannot open the user namespace")?;
         let descriptors = vec![self.listener.as_raw_fd(), announcements.as_raw_fd(), user_namespace.as_raw_fd()];
@@ -161,10 +161,10 @@ impl Leader {
         let run = move |control| {
             // If the leader fails first, closing the listener sends the other ranks back to the start.
             if let Some((_, mut staging)) = sys::socket::receive_descriptors(announcements.as_fd()) {
-                Usher::new(self, leader, user_namespace.into(), staging.pop(), control).run();
+                Rendezvous::new(self, leader, user_namespace.into(), staging.pop(), control).run();
             }
         };
-        Ok((Companion { descriptors, run: Box::new(run) }, Announcer(announcer)))
+        Ok((RendezvousThread { descriptors, run: Box::new(run) }, Announcer(announcer)))
     }
 }
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file_name;
 use super::lock::Lock;
-use crate::pull::pending::{self, Existing};
+use crate::pull::atomic_file::{self, Existing};
 use crate::pull::remote::first_line;
 use crate::pull::remote::retry::{Failure, Patience};
 use crate::pull::{Conversion, Fetch, Source};
@@ -75,7 +75,7 @@ impl Entry<'_> {
     pub fn obtain(&self, purpose: Purpose) -> Result<Option<PathBuf>> {
         let writable = folders::make_private(&self.folder).and_then(|()| {
             let access = nix::unistd::access(&self.folder, nix::unistd::AccessFlags::W_OK);
-            access.map_err(|errno| pending::unwritable(&self.folder, &errno.into()))
+            access.map_err(|errno| atomic_file::unwritable(&self.folder, &errno.into()))
         });
         // Those who waited take the outcome of the attempt that they waited for, and do not each repeat it.
         let before = (self.time_of(RECORD), self.time_of(FAILURE));
@@ -144,7 +144,7 @@ impl Entry<'_> {
     fn fill(&self) -> Result<PathBuf> {
         let verb = if self.source.is_remote() { "fetching" } else { "converting" };
         report::note(format_args!("{verb} {}", self.source));
-        let made = self.source.make(self.fetch, &self.folder, Conversion::default())?;
+        let converted = self.source.make(self.fetch, &self.folder, Conversion::default())?;
         let kind = match self.source {
             Source::Registry { scheme: "oras", .. } => "oras",
             Source::Web(_) => "net",
@@ -155,7 +155,8 @@ impl Entry<'_> {
         } else {
             self.source.to_string()
         };
-        let record = Record { source, kind: kind.into(), version: made.version, size: made.file.region()?.length };
+        let record =
+            Record { source, kind: kind.into(), version: converted.version, size: converted.file.region()?.length };
         let existing = if record.image(&self.folder).exists() && !record.has_image(&self.folder) {
             Existing::Replace
         } else {
@@ -163,8 +164,8 @@ impl Entry<'_> {
         };
         // `cache clean` may have run in the meantime.
         folders::make_private(&self.folder)?;
-        made.file.publish(&record.image(&self.folder), existing)?;
-        pending::write_private(&self.folder.join(RECORD), &serde_json::to_vec(&record)?)?;
+        converted.file.publish(&record.image(&self.folder), existing)?;
+        atomic_file::write_private(&self.folder.join(RECORD), &serde_json::to_vec(&record)?)?;
         let _ = std::fs::remove_file(self.folder.join(FAILURE));
         self.note_check();
         Ok(record.image(&self.folder))
@@ -173,7 +174,7 @@ impl Entry<'_> {
     /// Any other failure may lie in one process's flags or credentials.
     fn note_failure(&self, error: &anyhow::Error) {
         if Failure::is_outage(error) {
-            let _ = pending::write_private(&self.folder.join(FAILURE), format!("{error:#}").as_bytes());
+            let _ = atomic_file::write_private(&self.folder.join(FAILURE), format!("{error:#}").as_bytes());
         }
     }
 

@@ -13,9 +13,9 @@ use anyhow::{Context, Result};
 
 pub use self::options::Conversion;
 use self::standard::{Additions, DEFINITION, LABELS};
+use super::atomic_file::AtomicFile;
 use super::layers::{self, Layer};
 use super::oci::Configuration;
-use super::pending::Pending;
 use crate::format::region::Region;
 use crate::format::sif::write::{self as sif, Object, ROOT_OFFSET};
 use crate::format::sif::{Architecture, kind};
@@ -49,7 +49,7 @@ pub fn from_layers(
     layers: &[Layer],
     configuration: &Configuration,
     provenance: Provenance,
-    target: &Pending,
+    target: &AtomicFile,
     conversion: Conversion,
 ) -> Result<()> {
     let description = Description {
@@ -62,7 +62,7 @@ pub fn from_layers(
     write(target, conversion, description, |writer| layers::flatten(layers, writer, &task))
 }
 
-pub fn from_image(image: &Image, target: &Pending, conversion: Conversion) -> Result<()> {
+pub fn from_image(image: &Image, target: &AtomicFile, conversion: Conversion) -> Result<()> {
     let configuration = image.oci_config.as_deref().map(Configuration::parse).transpose();
     let configuration = configuration.with_context(|| format!("cannot read {}", image.path.display()))?;
     let inherited =
@@ -86,7 +86,7 @@ pub fn kept_xattrs(mut xattrs: Xattrs) -> Xattrs {
 }
 
 fn write(
-    target: &Pending,
+    target: &AtomicFile,
     conversion: Conversion,
     description: Description,
     fill: impl FnOnce(&mut Writer) -> Result<Catalogue>,

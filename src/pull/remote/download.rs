@@ -8,8 +8,8 @@ use ureq::http::StatusCode;
 
 use super::http::Response;
 use super::retry::{Failure, Kind, Patience};
+use crate::pull::atomic_file::AtomicFile;
 use crate::pull::digest::Hasher;
-use crate::pull::pending::Pending;
 use crate::report::progress::Task;
 
 const BUFFER_SIZE: usize = 1 << 20;
@@ -18,7 +18,7 @@ pub struct Download<'a> {
     pub name: &'a str,
     /// The size and the digest, if they are known.
     pub expected: Option<&'a Descriptor>,
-    pub target: &'a Pending,
+    pub target: &'a AtomicFile,
     /// Stops the download when another has failed.
     pub is_cancelled: &'a (dyn Fn() -> bool + Sync),
 }

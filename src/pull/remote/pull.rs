@@ -11,25 +11,25 @@ use oci_spec::image::{Descriptor, ImageManifest};
 use super::download::Download;
 use super::repository::Repository;
 use crate::format::region::Region;
+use crate::pull::atomic_file::{AtomicFile, Existing};
 use crate::pull::convert::{self, Conversion, Provenance};
 use crate::pull::layers::Layer;
 use crate::pull::oci::{self, Configuration};
-use crate::pull::pending::{Existing, Pending};
 use crate::pull::reference::{Reference, Version};
-use crate::pull::{Fetch, IMAGE_MODE, Made, archive, digest};
+use crate::pull::{Converted, Fetch, IMAGE_MODE, archive, digest};
 
 const PARALLEL_DOWNLOADS: usize = 4;
 
-pub fn pull(reference: &Reference, fetch: &Fetch, folder: &Path, conversion: Conversion) -> Result<Made> {
+pub fn pull(reference: &Reference, fetch: &Fetch, folder: &Path, conversion: Conversion) -> Result<Converted> {
     let repository = Repository::new(reference, fetch)?;
     let (document, version) = repository.manifest(&reference.version)?;
     let read = |entry: &Descriptor| Ok(repository.manifest(&Version::Digest(entry.digest().clone()))?.0);
     let manifest = oci::find_manifest(document, &fetch.platform, read)?;
-    let (file, version) = (Pending::create(folder, IMAGE_MODE)?, version.to_string());
+    let (file, version) = (AtomicFile::create(folder, IMAGE_MODE)?, version.to_string());
     if let Some(blob) = oci::image_file(&manifest) {
         let download = Download { name: "download", expected: Some(blob), target: &file, is_cancelled: &|| false };
         repository.download(blob, &download)?;
-        return Made::from_download(file, version, fetch, folder, conversion);
+        return Converted::from_download(file, version, fetch, folder, conversion);
     }
     oci::require_tar_layers(&manifest)?;
     let configuration = Configuration::parse(&repository.configuration(manifest.config())?)?;
@@ -51,7 +51,7 @@ pub fn pull(reference: &Reference, fetch: &Fetch, folder: &Path, conversion: Con
         let _ = downloads.failure.set("the conversion has ended".into());
         outcome
     })?;
-    Ok(Made { file, version })
+    Ok(Converted { file, version })
 }
 
 fn layer_name(blob: &Descriptor) -> String {
@@ -101,7 +101,7 @@ impl<'a> Downloads<'a> {
             }
             let _ = std::fs::remove_file(path);
         }
-        let in_cache = cached.as_deref().and_then(|path| Some((Pending::create(path.parent()?, 0o600).ok()?, path)));
+        let in_cache = cached.as_deref().and_then(|path| Some((AtomicFile::create(path.parent()?, 0o600).ok()?, path)));
         let (target, path) = match in_cache {
             Some((target, path)) => (target, Some(path)),
             None => (self.fetch.scratch_file()?, None),

@@ -8,7 +8,7 @@ use super::download::Download;
 use super::http::{Client, Request, Response};
 use super::retry::Patience;
 use super::url;
-use crate::pull::pending::Pending;
+use crate::pull::atomic_file::AtomicFile;
 
 /// What a server says about a file's version: its tag, its date and its size, any of which may be missing.
 fn stamp(response: &Response) -> String {
@@ -29,7 +29,7 @@ pub fn is_current(url: &Uri, version: &str, patience: Patience, needs_proof: boo
 }
 
 /// Returns the file's version.
-pub fn download(url: &Uri, target: &Pending) -> Result<String> {
+pub fn download(url: &Uri, target: &AtomicFile) -> Result<String> {
     let (client, mut whole_file) = (Client::default(), String::new());
     let download = Download { name: "download", expected: None, target, is_cancelled: &|| false };
     download.run(|headers| {

@@ -25,7 +25,7 @@ const MOST_COVERED: usize = 400_000;
 
 /// How freely to guess.
 #[derive(Clone, Copy)]
-pub struct Boldness {
+pub struct Readahead {
     /// The parts to fetch on each side of any miss.
     pub radius: u32,
     /// The length of a stretch is divided by this to give the parts to fetch beyond it.
@@ -36,9 +36,9 @@ pub struct Boldness {
 }
 
 /// A wrong guess takes CPU time from the job.
-pub const CAUTIOUS: Boldness = Boldness { radius: 0, divisor: 2, farthest: 32, hindsight: 0 };
+pub const CAUTIOUS: Readahead = Readahead { radius: 0, divisor: 2, farthest: 32, hindsight: 0 };
 /// Cores are idle, or the job waits on the network.
-pub const BOLD: Boldness = Boldness { radius: 2, divisor: 2, farthest: 48, hindsight: REPLAY_GAP };
+pub const BOLD: Readahead = Readahead { radius: 2, divisor: 2, farthest: 48, hindsight: REPLAY_GAP };
 
 #[derive(Default)]
 pub struct Forecast {
@@ -90,7 +90,7 @@ impl Forecast {
     }
 
     /// Queues what came after a step last time. Returns whether the profile has the step.
-    pub fn follow_profile(&mut self, missed: &Step, boldness: Boldness) -> bool {
+    pub fn follow_profile(&mut self, missed: &Step, readahead: Readahead) -> bool {
         let Some(&position) = self.positions.get(&missed.key()).filter(|&&position| position < self.known) else {
             return false;
         };
@@ -99,7 +99,7 @@ impl Forecast {
         let spacing = (window / 2 / MARKERS).next_power_of_two();
         let is_marker =
             |index: usize| window >= MARKED_WINDOW && index > position + window / 2 && index.is_multiple_of(spacing);
-        let before = (position.saturating_sub(boldness.hindsight)..position).rev();
+        let before = (position.saturating_sub(readahead.hindsight)..position).rev();
         let after = (position + 1..self.known.min(position + 1 + window)).filter(|&index| !is_marker(index));
         for index in before.chain(after) {
             if self.cover(self.steps[index].key()) {
@@ -110,8 +110,8 @@ impl Forecast {
     }
 
     /// Queues the parts beyond a stretch of a file that the job is moving along, up or down.
-    pub fn follow_file(&mut self, file: &Place, missed: RangeInclusive<u32>, part_count: u32, boldness: Boldness) {
-        let Boldness { radius, divisor, farthest, .. } = boldness;
+    pub fn follow_file(&mut self, file: &Place, missed: RangeInclusive<u32>, part_count: u32, readahead: Readahead) {
+        let Readahead { radius, divisor, farthest, .. } = readahead;
         let (below, above) = ((0..*missed.start()).rev(), missed.end().saturating_add(1)..part_count);
         let reach = |from: &mut dyn Iterator<Item = u32>| {
             let covered = from.map(|part| self.covered.contains(&file.key(Action::Read { part })));
@@ -200,13 +200,13 @@ mod tests {
     }
 
     /// Plays a job whose fetchers always keep up. Returns how many parts it missed and how many were fetched for it.
-    fn play(forecast: &mut Forecast, parts: impl Iterator<Item = u32>, boldness: Boldness) -> (usize, usize) {
+    fn play(forecast: &mut Forecast, parts: impl Iterator<Item = u32>, readahead: Readahead) -> (usize, usize) {
         let (mut fetched, mut misses) = (HashSet::new(), 0);
         for part in parts {
             if !fetched.contains(&read(part).action) {
                 misses += 1;
-                if !forecast.follow_profile(&read(part), boldness) {
-                    forecast.follow_file(&read(part).place, part..=part, 100_000, boldness);
+                if !forecast.follow_profile(&read(part), readahead) {
+                    forecast.follow_file(&read(part).place, part..=part, 100_000, readahead);
                 }
                 forecast.record(read(part));
                 fetched.extend(std::iter::from_fn(|| forecast.next()).map(|step| step.action));
@@ -227,9 +227,9 @@ mod tests {
 
     #[test]
     fn a_stream_in_either_direction_is_fetched_ahead_and_not_far_past_its_end() {
-        for boldness in [CAUTIOUS, BOLD] {
-            let upwards = play(&mut Forecast::new(1 << 20), 1000..2000, boldness);
-            let downwards = play(&mut Forecast::new(1 << 20), (1000..2000).rev(), boldness);
+        for readahead in [CAUTIOUS, BOLD] {
+            let upwards = play(&mut Forecast::new(1 << 20), 1000..2000, readahead);
+            let downwards = play(&mut Forecast::new(1 << 20), (1000..2000).rev(), readahead);
             assert_eq!(upwards, downwards);
             assert!(upwards.0 < 50 && upwards.1 < 1050, "{upwards:?}");
         }

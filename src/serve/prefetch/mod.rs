@@ -144,7 +144,7 @@ impl Prefetcher {
                     // Then the job's own CPU is free to decompress too, and none is free to fill the node cache.
                     // At other times a fetcher without a CPU would often be the last to hold the mount.
                     let is_starved = state.stream_misses >= STREAM_MISSES && wanted < IDLE_CORES;
-                    self.reader.shelf.iter().for_each(|shelf| shelf.set_sparing(is_starved));
+                    self.reader.block_cache.iter().for_each(|block_cache| block_cache.set_sparing(is_starved));
                     state.wanted = wanted + usize::from(is_starved);
                     self.rouse(&mut state);
                 }
@@ -273,15 +273,15 @@ impl State {
         if is_walking && !is_bold {
             return;
         }
-        let boldness = if is_bold { BOLD } else { CAUTIOUS };
-        let is_known = missed.iter().all(|step| self.forecast.follow_profile(step, boldness));
+        let readahead = if is_bold { BOLD } else { CAUTIOUS };
+        let is_known = missed.iter().all(|step| self.forecast.follow_profile(step, readahead));
         let Name { place, parent, size, .. } = &self.names[&request.node];
         let (place, parent, size) = (place.clone(), *parent, *size);
         match request.operation {
             Operation::Read { offset, size: length } if size > PART_SIZE => {
                 let (end, part) = (size.min(offset + u64::from(length)), |offset: u64| (offset / PART_SIZE) as u32);
                 if !is_known {
-                    self.forecast.follow_file(&place, part(offset)..=part(end - 1), part(size - 1) + 1, boldness);
+                    self.forecast.follow_file(&place, part(offset)..=part(end - 1), part(size - 1) + 1, readahead);
                 }
                 for step in missed {
                     let Action::Read { part } = step.action else { continue };

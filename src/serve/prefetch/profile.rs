@@ -12,7 +12,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::step::{Action, Place, Step};
 use crate::request::settings::folders;
-use crate::serve::upkeep;
+use crate::serve::eviction;
 
 const VERSION: u32 = 1;
 pub const MOST_STEPS: usize = 50_000;
@@ -39,7 +39,7 @@ impl ProfileFile {
         let bytes = encode(steps);
         if let Some(folder) = self.path.parent().filter(|_| self.length == 0) {
             folders::make_private(folder).map_err(io::Error::other)?;
-            upkeep::trim(folder, &self.path, LARGEST_FOLDER - LARGEST_FILE)?;
+            eviction::trim(folder, &self.path, LARGEST_FOLDER - LARGEST_FILE)?;
         }
         if self.length >= LARGEST_FILE {
             // No writer makes it that long, so it is damaged.

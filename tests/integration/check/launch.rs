@@ -1,4 +1,4 @@
-//! The gate and `check` on a made-up GPU node.
+//! The launch check and `check` on a made-up GPU node.
 
 use super::root::*;
 use crate::host::node::{MODEL, Node, VERSION, require_node};

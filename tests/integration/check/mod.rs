@@ -1,10 +1,10 @@
-//! `gpurun check` and the gate before exec, on small images with real and made-up kernel code.
+//! `gpurun check` and the launch_check before exec, on small images with real and made-up kernel code.
 
 mod damage;
 mod examples;
 mod frameworks;
-mod gate;
 mod launch;
+mod launch_check;
 mod output;
 mod programs;
 mod root;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use self::output::{Format, Outcome, Report};
-use crate::cuda::inspect::{Command, Depth, Facts, Inspector, Remark, User};
+use crate::cuda::inspect::{Command, Consumer, Depth, Facts, Inspector, Remark};
 use crate::cuda::rules::judge;
 use crate::report;
 use crate::request::FetchRequest;
@@ -79,7 +79,7 @@ fn facts_of_program(inspector: &Inspector, program: &OsStr, image: &OsStr) -> Re
         }
         Command::Binary(file) => inspector.program(&file).unwrap_or_else(|| {
             let damage = vec![Remark { file: file.clone(), text: "it is neither an ELF file nor a script".into() }];
-            Facts { users: vec![User { file, damage, ..User::default() }], ..Facts::default() }
+            Facts { consumers: vec![Consumer { file, damage, ..Consumer::default() }], ..Facts::default() }
         }),
         Command::Absent if Path::new(program).components().count() > 1 => {
             bail!("{} has no file {}\nhint: PROGRAM is a path in the image", image.display(), program.display())

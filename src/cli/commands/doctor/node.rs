@@ -10,7 +10,7 @@ use serde_json::json;
 use super::Report;
 use crate::host::hooks::{self, Circumstances, State};
 use crate::host::namespaces::{Restrictions, explain};
-use crate::host::{self, trial};
+use crate::host::{self, probe};
 use crate::request::settings::{Settings, folders};
 
 /// Says whether a container can start.
@@ -21,21 +21,21 @@ pub fn kernel(report: &mut Report) -> Result<bool> {
     report.row("node", format!("{}, Linux {release} on {machine}, gpurun {version}", host::name()));
     report.fact("node", json!({"name": host::name(), "kernel": release, "machine": machine, "gpurun": version}));
 
-    let trial = trial::run().context("cannot try the kernel's features")?;
-    match trial.namespaces {
+    let probe = probe::run().context("cannot try the kernel's features")?;
+    match probe.namespaces {
         Ok(()) => report.row("user namespaces", "work"),
         Err(errno) => report.problem_from("user namespaces", &explain(errno).to_string(), "tell an administrator"),
     }
     let restrictions = Restrictions::read();
     report.row(
         "AppArmor",
-        match (restrictions.is_restricted_by_apparmor, trial.namespaces) {
+        match (restrictions.is_restricted_by_apparmor, probe.namespaces) {
             (false, _) => "does not restrict user namespaces",
             (true, Ok(())) => "restricts user namespaces, but allows them here",
             (true, Err(_)) => "restricts user namespaces",
         },
     );
-    match trial.fuse {
+    match probe.fuse {
         Ok(()) => report.row("FUSE", "works"),
         Err(errno) => {
             let fix = match errno {
@@ -53,9 +53,9 @@ pub fn kernel(report: &mut Report) -> Result<bool> {
     let helpers = ["fuse-overlayfs", "fuse2fs"].map(|name| (name, host::find_program(name).is_some()));
     let listed =
         helpers.map(|(name, is_found)| format!("{name} {}", if is_found { "found" } else { "not found" })).join(", ");
-    match trial.overlay {
+    match probe.overlay {
         Ok(()) => report.row("overlay", format!("overlayfs works; for writable ext3 overlays: {listed}")),
-        Err(_) if trial.namespaces.is_err() => report.row("overlay", "cannot be tried without user namespaces"),
+        Err(_) if probe.namespaces.is_err() => report.row("overlay", "cannot be tried without user namespaces"),
         Err(errno) if helpers[0].1 => report.row("overlay", format!("no overlayfs ({}); {listed}", errno.desc())),
         Err(errno) => report.problem(
             "overlay",
@@ -63,14 +63,14 @@ pub fn kernel(report: &mut Report) -> Result<bool> {
             "install fuse-overlayfs, or ask an administrator for `modprobe overlay` on Linux 5.11 or later",
         ),
     }
-    report.fact("user_namespaces", json!({"works": trial.namespaces.is_ok(), "limit": restrictions.limit}));
+    report.fact("user_namespaces", json!({"works": probe.namespaces.is_ok(), "limit": restrictions.limit}));
     report.fact("apparmor", json!({"restricts_user_namespaces": restrictions.is_restricted_by_apparmor}));
-    report.fact("fuse", json!({"works": trial.fuse.is_ok()}));
+    report.fact("fuse", json!({"works": probe.fuse.is_ok()}));
     report.fact(
         "overlay",
-        json!({"works": trial.overlay.is_ok(), "fuse_overlayfs": helpers[0].1, "fuse2fs": helpers[1].1}),
+        json!({"works": probe.overlay.is_ok(), "fuse_overlayfs": helpers[0].1, "fuse2fs": helpers[1].1}),
     );
-    Ok(trial.namespaces.is_ok())
+    Ok(probe.namespaces.is_ok())
 }
 
 /// As for a launch with no flags.

@@ -16,7 +16,7 @@ const HEADER_SIZE: u64 = 12;
 const ENTRY_SIZE: u64 = 8;
 
 /// A header that a search can start from.
-pub struct Signpost {
+pub struct DirIndex {
     /// Its offset within the listing.
     position: u64,
     place: Place,
@@ -26,7 +26,7 @@ pub struct Signpost {
 impl Squashfs {
     pub(super) fn find_entry(&self, id: NodeId, name: &OsStr) -> io::Result<Option<NodeId>> {
         let mut found = None;
-        self.scan(id, &|signpost| signpost.first_name.as_slice() <= name.as_bytes(), |entry| {
+        self.scan(id, &|start| start.first_name.as_slice() <= name.as_bytes(), |entry| {
             found = (entry.name == name).then_some(entry.id);
             if entry.name < name { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
@@ -39,16 +39,16 @@ impl Squashfs {
         position: u64,
         visit: &mut dyn FnMut(Entry) -> ControlFlow<()>,
     ) -> io::Result<()> {
-        self.scan(id, &|signpost| signpost.position <= position, |entry| {
+        self.scan(id, &|start| start.position <= position, |entry| {
             if entry.next <= position { ControlFlow::Continue(()) } else { visit(entry) }
         })
     }
 
-    /// Visits the entries from the last signpost that `is_before` what is wanted.
+    /// Visits the entries from the last index entry that `is_before` what is wanted.
     fn scan(
         &self,
         id: NodeId,
-        is_before: &dyn Fn(&Signpost) -> bool,
+        is_before: &dyn Fn(&DirIndex) -> bool,
         mut visit: impl FnMut(Entry) -> ControlFlow<()>,
     ) -> io::Result<()> {
         let Body::Directory(directory) = self.inode(id)?.body else {
@@ -57,8 +57,8 @@ impl Squashfs {
         let (mut position, mut place) = (0, directory.listing);
         if directory.index_count > 0 {
             let index = self.indexes.get(id, || self.load_index(&directory))?;
-            if let Some(signpost) = index[..index.partition_point(is_before)].last() {
-                (position, place) = (signpost.position, signpost.place);
+            if let Some(start) = index[..index.partition_point(is_before)].last() {
+                (position, place) = (start.position, start.place);
             }
         }
         let length = u64::from(directory.length);
@@ -92,17 +92,17 @@ impl Squashfs {
         Ok(())
     }
 
-    fn load_index(&self, directory: &Directory) -> io::Result<Vec<Signpost>> {
+    fn load_index(&self, directory: &Directory) -> io::Result<Vec<DirIndex>> {
         let mut cursor = self.cursor(directory.index)?;
-        let read_signpost = |_| {
+        let read_entry = |_| {
             let (position, block, size) = (cursor.u32()?, cursor.u32()?, cursor.u32()?);
             let place = Place {
                 block: self.superblock.directory_table.saturating_add(block.into()),
                 offset: (directory.listing.offset + position as usize) % BLOCK_SIZE,
             };
             let first_name = cursor.bytes(u64::from(size) + 1, LONGEST_NAME, "a name")?;
-            Ok(Signpost { position: position.into(), place, first_name })
+            Ok(DirIndex { position: position.into(), place, first_name })
         };
-        (0..directory.index_count).map(read_signpost).collect()
+        (0..directory.index_count).map(read_entry).collect()
     }
 }

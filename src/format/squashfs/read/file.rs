@@ -14,9 +14,9 @@ const FRAGMENT_RECORD_SIZE: usize = 16;
 /// 8 TiB at the usual block size, and 256 GiB at the smallest.
 const MOST_BLOCKS: u64 = 1 << 26;
 /// A block's position is the sum of the sizes before it, so every so many blocks the sum is noted.
-const MILESTONE_SPACING: u64 = 256;
+const INDEX_SPACING: u64 = 256;
 
-pub struct Milestone {
+pub struct BlockIndex {
     sizes: Place,
     position: u64,
 }
@@ -33,10 +33,10 @@ impl Squashfs {
         let count = if file.tail.is_some() { file.size / block_size } else { file.size.div_ceil(block_size) };
         let first = offset / block_size;
         let (mut sizes, mut position, mut passed) = (file.sizes, file.first_block, 0);
-        if first >= MILESTONE_SPACING {
-            let milestones = self.milestones.get(id, || self.load_milestones(&file, count))?;
-            let milestone = &milestones[(first / MILESTONE_SPACING) as usize];
-            (sizes, position, passed) = (milestone.sizes, milestone.position, first - first % MILESTONE_SPACING);
+        if first >= INDEX_SPACING {
+            let index = self.block_indexes.get(id, || self.load_block_index(&file, count))?;
+            let nearest = &index[(first / INDEX_SPACING) as usize];
+            (sizes, position, passed) = (nearest.sizes, nearest.position, first - first % INDEX_SPACING);
         }
         let mut sizes = self.cursor(sizes)?;
         for _ in passed..first {
@@ -62,19 +62,19 @@ impl Squashfs {
         Ok(())
     }
 
-    fn load_milestones(&self, file: &File, count: u64) -> io::Result<Vec<Milestone>> {
+    fn load_block_index(&self, file: &File, count: u64) -> io::Result<Vec<BlockIndex>> {
         if count > MOST_BLOCKS {
             return Err(damaged(format!("a file has {count} blocks, and the limit is {MOST_BLOCKS}")));
         }
         let (mut sizes, mut position) = (self.cursor(file.sizes)?, file.first_block);
-        let mut milestones = vec![Milestone { sizes: file.sizes, position }];
-        for _ in 0..count / MILESTONE_SPACING {
-            for _ in 0..MILESTONE_SPACING {
+        let mut index = vec![BlockIndex { sizes: file.sizes, position }];
+        for _ in 0..count / INDEX_SPACING {
+            for _ in 0..INDEX_SPACING {
                 position = position.saturating_add(stored_length(sizes.u32()?));
             }
-            milestones.push(Milestone { sizes: sizes.place(), position });
+            index.push(BlockIndex { sizes: sizes.place(), position });
         }
-        Ok(milestones)
+        Ok(index)
     }
 
     fn fragment(&self, index: u32) -> io::Result<Arc<Vec<u8>>> {
@@ -98,7 +98,7 @@ impl Squashfs {
             if size & UNCOMPRESSED != 0 {
                 return Ok(self.source.read(position, length, DATA)?.to_vec());
             }
-            if let Some(block) = self.shelved(position) {
+            if let Some(block) = self.cached_block(position) {
                 return Ok(block);
             }
             is_new = true;
@@ -106,7 +106,7 @@ impl Squashfs {
             self.superblock.codec.decompress(&self.source.read(position, length, DATA)?, block_size)
         })?;
         if is_new {
-            self.shelve(position, &block);
+            self.keep_block(position, &block);
         }
         Ok(block)
     }

@@ -57,9 +57,9 @@ impl Squashfs {
         Ok(u64::from_le_bytes(bytes))
     }
 
-    /// On the shelf, the content is followed by the header, so the image need not be read at all.
+    /// On the block cache, the content is followed by the header, so the image need not be read at all.
     fn load_table_block(&self, position: u64) -> io::Result<Block> {
-        let mut bytes = self.shelved(position).map_or_else(|| self.unpack_table_block(position), Ok)?;
+        let mut bytes = self.cached_block(position).map_or_else(|| self.unpack_table_block(position), Ok)?;
         let length = bytes.len().checked_sub(2).filter(|length| (1..=BLOCK_SIZE).contains(length));
         let length = length.ok_or_else(|| damaged("a block of a table has an impossible size"))?;
         let header = u16::from_le_bytes([bytes[length], bytes[length + 1]]);
@@ -76,7 +76,7 @@ impl Squashfs {
             _ => [&stored[..], &header.to_le_bytes()].concat(),
         };
         let bytes = Arc::new(bytes);
-        self.shelve(position, &bytes);
+        self.keep_block(position, &bytes);
         Ok(Arc::unwrap_or_clone(bytes))
     }
 }

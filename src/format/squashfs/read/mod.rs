@@ -32,15 +32,15 @@ pub struct Squashfs {
     superblock: Superblock,
     source: Source,
     tables: Cache<metadata::Block>,
-    indexes: Cache<Vec<directory::Signpost>>,
-    milestones: Cache<Vec<file::Milestone>>,
+    indexes: Cache<Vec<directory::DirIndex>>,
+    block_indexes: Cache<Vec<file::BlockIndex>>,
     blocks: Cache<Vec<u8>>,
     hole: OnceLock<Arc<Vec<u8>>>,
-    shelf: OnceLock<Arc<dyn Shelf>>,
+    block_cache: OnceLock<Arc<dyn BlockCache>>,
 }
 
 /// A place outside memory that keeps decompressed blocks, by their position in the file system.
-pub trait Shelf: Send + Sync {
+pub trait BlockCache: Send + Sync {
     fn take(&self, position: u64) -> Option<Vec<u8>>;
 
     fn offer(&self, position: u64, block: &Arc<Vec<u8>>);
@@ -76,13 +76,11 @@ impl Squashfs {
             superblock,
             source,
             tables: Cache::new(|block| block.bytes.capacity()),
-            indexes: Cache::new(|index| {
-                index.iter().map(|signpost| size_of_val(signpost) + signpost.first_name.len()).sum()
-            }),
-            milestones: Cache::new(|milestones| size_of_val(milestones.as_slice())),
+            indexes: Cache::new(|index| index.iter().map(|start| size_of_val(start) + start.first_name.len()).sum()),
+            block_indexes: Cache::new(|index| size_of_val(index.as_slice())),
             blocks: Cache::new(Vec::capacity),
             hole: OnceLock::new(),
-            shelf: OnceLock::new(),
+            block_cache: OnceLock::new(),
         };
         squashfs.set_memory(DEFAULT_MEMORY);
         Ok(squashfs)
@@ -94,23 +92,23 @@ impl Squashfs {
         self.source.set_budget(share(6));
         self.tables.set_budget(share(2));
         self.indexes.set_budget(share(1) / 2);
-        self.milestones.set_budget(share(1) / 2);
+        self.block_indexes.set_budget(share(1) / 2);
         self.blocks.set_budget(share(7));
     }
 
-    /// The first shelf stays.
-    pub fn set_shelf(&self, shelf: Arc<dyn Shelf>) {
-        self.shelf.get_or_init(|| shelf);
+    /// The first block cache stays.
+    pub fn set_block_cache(&self, block_cache: Arc<dyn BlockCache>) {
+        self.block_cache.get_or_init(|| block_cache);
         self.blocks.set_frugal(true);
     }
 
-    fn shelved(&self, position: u64) -> Option<Vec<u8>> {
-        self.shelf.get()?.take(position)
+    fn cached_block(&self, position: u64) -> Option<Vec<u8>> {
+        self.block_cache.get()?.take(position)
     }
 
-    fn shelve(&self, position: u64, block: &Arc<Vec<u8>>) {
-        if let Some(shelf) = self.shelf.get().filter(|_| !self.source.was_touched()) {
-            shelf.offer(position, block);
+    fn keep_block(&self, position: u64, block: &Arc<Vec<u8>>) {
+        if let Some(block_cache) = self.block_cache.get().filter(|_| !self.source.was_touched()) {
+            block_cache.offer(position, block);
         }
     }
 
@@ -128,7 +126,7 @@ impl Squashfs {
         self.source.forget();
         self.tables.clear();
         self.indexes.clear();
-        self.milestones.clear();
+        self.block_indexes.clear();
         self.blocks.clear();
     }
 }

@@ -33,30 +33,30 @@ pub enum Existing {
     Refuse,
 }
 
-pub struct Pending {
+pub struct AtomicFile {
     pub file: Arc<File>,
     folder: PathBuf,
     name: Option<TempPath>,
 }
 
-impl Pending {
-    pub fn create(folder: &Path, mode: u32) -> Result<Pending> {
+impl AtomicFile {
+    pub fn create(folder: &Path, mode: u32) -> Result<AtomicFile> {
         let unnamed = File::options().read(true).write(true).mode(mode).custom_flags(libc::O_TMPFILE).open(folder);
         match unnamed {
             Ok(file) if own_link(&file).exists() => {
-                Ok(Pending { file: Arc::new(file), folder: folder.to_owned(), name: None })
+                Ok(AtomicFile { file: Arc::new(file), folder: folder.to_owned(), name: None })
             }
-            _ => Pending::create_named(folder, mode),
+            _ => AtomicFile::create_named(folder, mode),
         }
     }
 
-    fn create_named(folder: &Path, mode: u32) -> Result<Pending> {
+    fn create_named(folder: &Path, mode: u32) -> Result<AtomicFile> {
         remove_abandoned(folder);
         let named = tempfile::Builder::new()
             .prefix(PARTIAL)
             .make_in(folder, |path| File::options().read(true).write(true).create_new(true).mode(mode).open(path));
         let (file, name) = named.map_err(|error| unwritable(folder, &error))?.into_parts();
-        Ok(Pending { file: Arc::new(file), folder: folder.to_owned(), name: Some(name) })
+        Ok(AtomicFile { file: Arc::new(file), folder: folder.to_owned(), name: Some(name) })
     }
 
     pub fn failure(&self, error: &io::Error) -> Error {
@@ -101,7 +101,7 @@ impl Pending {
 
 /// Writes a small file that only the user can read, in one step.
 pub fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
-    let pending = Pending::create(folder_of(path), 0o600)?;
+    let pending = AtomicFile::create(folder_of(path), 0o600)?;
     // A default ACL can widen the mode that a file is created with.
     let _ = pending.file.set_permissions(Permissions::from_mode(0o600));
     io::Write::write_all(&mut &*pending.file, bytes).map_err(|error| pending.failure(&error))?;
@@ -163,7 +163,7 @@ mod tests {
 
     #[test]
     fn both_kinds_of_pending_file_replace_keep_or_refuse_and_leave_nothing_behind() {
-        for create in [Pending::create, Pending::create_named] {
+        for create in [AtomicFile::create, AtomicFile::create_named] {
             let folder = tempfile::tempdir().unwrap();
             let path = folder.path().join("file");
             let publish = |text: &str, existing| {
@@ -194,7 +194,7 @@ mod tests {
             File::open(&path).unwrap().set_modified(SystemTime::now() - 2 * ABANDONED_AFTER).unwrap();
             path
         });
-        Pending::create_named(folder.path(), 0o644).unwrap();
+        AtomicFile::create_named(folder.path(), 0o644).unwrap();
         assert_eq!(folders.map(|path| path.exists()), [false, true]);
         assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
     }

@@ -1,4 +1,4 @@
-//! Decides whom a verdict is about: one program, an interpreter's frameworks, or the image's main users of CUDA.
+//! Decides whom a verdict is about: one program, an interpreter's frameworks, or the image's main consumers of CUDA.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -15,7 +15,7 @@ use super::loader::{Loader, Search};
 use super::programs::{Binary, Closure};
 use super::survey::Survey;
 use super::variables::Variables;
-use super::{CompilerKind, Depth, Facts, Remark, Toolkit, User, UserKind, drivers, libraries, others};
+use super::{CompilerKind, Consumer, ConsumerKind, Depth, Facts, Remark, Toolkit, drivers, libraries, others};
 use crate::format::elf::Contents;
 use crate::format::fatbin::Version;
 use crate::format::shebang::{self, Shebang};
@@ -175,11 +175,11 @@ impl<'a> Inspector<'a> {
     }
 
     fn binary(&self, path: &Path, contents: Contents) -> Option<Facts> {
-        let users = Closure::of_binary(self, path, &Binary::open(path, contents)?).into_iter().collect();
-        Some(self.complete(Facts { users, is_about_program: true, ..Facts::default() }))
+        let consumers = Closure::of_binary(self, path, &Binary::open(path, contents)?).into_iter().collect();
+        Some(self.complete(Facts { consumers, is_about_program: true, ..Facts::default() }))
     }
 
-    /// The facts of the image's main users, or of those in the Python environment at `prefix`.
+    /// The facts of the image's main consumers, or of those in the Python environment at `prefix`.
     pub fn image(&self, prefix: Option<&Path>) -> Facts {
         let mut facts = Facts::default();
         let found =
@@ -191,21 +191,21 @@ impl<'a> Inspector<'a> {
         let is_confined = prefix.is_some() && self.survey.packages.iter().any(|folder| is_seen(folder));
         let (main, rest) = if seen.is_empty() && !is_confined { (unseen, seen) } else { (seen, unseen) };
         facts.are_alternatives = main.iter().any(|it| it.packages != main[0].packages && !is_seen(&it.packages));
-        facts.users = main.iter().map(|installation| installation.examine(self)).collect();
-        facts.bystanders = rest.iter().map(|installation| installation.examine(self)).collect();
+        facts.consumers = main.iter().map(|installation| installation.examine(self)).collect();
+        facts.minor_consumers = rest.iter().map(|installation| installation.examine(self)).collect();
         let is_full = self.depth == Depth::Full;
-        if facts.users.is_empty() && is_full {
-            others::add_users(self, &mut facts, |path| !is_confined || is_seen(path));
+        if facts.consumers.is_empty() && is_full {
+            others::add_consumers(self, &mut facts, |path| !is_confined || is_seen(path));
         }
         // An environment with a framework for the CPU has no use for CUDA. Any other may use the system's.
         let is_for_cpu = is_confined && facts.remarks.iter().any(|remark| is_seen(&remark.file));
-        if facts.users.is_empty() && !(is_for_cpu && is_full) {
+        if facts.consumers.is_empty() && !(is_for_cpu && is_full) {
             let is_within_reach =
                 |path: &Path| !(is_confined && is_full) || is_seen(path) || !self.is_in_environment(path);
             self.add_toolkits(&mut facts, is_within_reach);
         }
         if is_full && !is_confined {
-            others::add_bystanders(self, &mut facts);
+            others::add_minor_consumers(self, &mut facts);
         }
         self.complete(facts)
     }
@@ -234,32 +234,37 @@ impl<'a> Inspector<'a> {
         let has_default = self.toolkits.iter().any(|toolkit| self.is_default(toolkit));
         facts.are_alternatives = true;
         for toolkit in self.toolkits.iter().filter(|toolkit| is_within_reach(&toolkit.evidence)) {
-            let user = User {
-                kind: UserKind::Toolkit,
+            let consumer = Consumer {
+                kind: ConsumerKind::Toolkit,
                 name: "the toolkit".into(),
                 file: toolkit.evidence.clone(),
                 toolkit: Some(toolkit.clone()),
                 has_runtime: true,
-                ..User::default()
+                ..Consumer::default()
             };
             if has_default && !self.is_default(toolkit) {
-                facts.bystanders.push(user);
+                facts.minor_consumers.push(consumer);
                 continue;
             }
-            let mut closure = Closure::new(self, user);
+            let mut closure = Closure::new(self, consumer);
             let beside =
                 self.survey.named(libraries::is_core).filter(|it| folder_of(it) == folder_of(&toolkit.evidence));
             let mut seen = HashSet::new();
             for file in beside.filter_map(|path| self.files.file(path)).filter(|file| seen.insert(file.node)) {
                 closure.add_vendor_file(file);
             }
-            facts.users.push(closure.user);
+            facts.consumers.push(closure.consumer);
         }
         // NVIDIA's other libraries have a runtime built in, but their names do not give its release.
         let library = self.survey.named(libraries::is_core).find(|path| is_within_reach(path));
         if let Some(file) = library.filter(|_| self.toolkits.is_empty()) {
             let name = name_of(file).to_owned();
-            facts.users.push(User { kind: UserKind::Toolkit, name, file: file.clone(), ..User::default() });
+            facts.consumers.push(Consumer {
+                kind: ConsumerKind::Toolkit,
+                name,
+                file: file.clone(),
+                ..Consumer::default()
+            });
         }
     }
 
@@ -268,13 +273,14 @@ impl<'a> Inspector<'a> {
         let names = self.survey.named(libraries::is_libcuda).chain(linked.iter());
         facts.drivers = drivers::examine(&self.files, &self.variables, names);
         facts.toolkits = self.toolkits.clone();
-        let used = facts.users.iter().chain(&facts.bystanders).filter_map(|user| user.toolkit.as_ref());
+        let used =
+            facts.consumers.iter().chain(&facts.minor_consumers).filter_map(|consumer| consumer.toolkit.as_ref());
         for toolkit in used {
             if !facts.toolkits.contains(toolkit) {
                 facts.toolkits.push(toolkit.clone());
             }
         }
-        if self.depth == Depth::Full && !facts.users.is_empty() {
+        if self.depth == Depth::Full && !facts.consumers.is_empty() {
             facts.remarks.extend(drivers::unmet_needs(&self.files, &self.loader));
         }
         facts.damage = self.files.damage();

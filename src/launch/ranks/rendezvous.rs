@@ -59,7 +59,7 @@ impl Answer {
     }
 }
 
-pub struct Usher {
+pub struct Rendezvous {
     listener: UnixListener,
     user_namespace: OwnedFd,
     staging: Option<OwnedFd>,
@@ -77,9 +77,15 @@ struct Member {
     pidfd: Option<OwnedFd>,
 }
 
-impl Usher {
-    pub fn new(leader: Leader, pid: Pid, user_namespace: OwnedFd, staging: Option<OwnedFd>, control: Control) -> Usher {
-        Usher {
+impl Rendezvous {
+    pub fn new(
+        leader: Leader,
+        pid: Pid,
+        user_namespace: OwnedFd,
+        staging: Option<OwnedFd>,
+        control: Control,
+    ) -> Rendezvous {
+        Rendezvous {
             listener: leader.listener,
             user_namespace,
             staging,
@@ -106,7 +112,7 @@ impl Usher {
         let _ = std::thread::Builder::new().stack_size(128 << 10).spawn(linger);
     }
 
-    /// Waits for something to happen and deals with it. Says whether the group goes on under this usher.
+    /// Waits for something to happen and deals with it. Says whether the group goes on under this rendezvous.
     fn attend(&mut self) -> bool {
         let callers = self.callers.iter().map(|(stream, _)| stream.as_fd());
         let members = self.members.iter().filter_map(|member| Some(member.pidfd.as_ref()?.as_fd()));

@@ -21,8 +21,8 @@ use nix::sys::uio::pwritev;
 use nix::unistd::geteuid;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{lock, upkeep};
-use crate::format::squashfs::read::Shelf;
+use super::{eviction, lock};
+use crate::format::squashfs::read::BlockCache;
 use crate::request::settings::folders;
 use crate::request::settings::speed::SpeedSettings;
 
@@ -55,7 +55,7 @@ const NOT_LOCAL_DISKS: [u32; 8] =
 
 type Block = (u64, Arc<Vec<u8>>);
 
-pub struct DiskShelf {
+pub struct DiskBlockCache {
     settings: SpeedSettings,
     name: String,
     seed: u64,
@@ -90,9 +90,9 @@ struct Turn {
     room: u64,
 }
 
-impl DiskShelf {
-    pub fn new(settings: &SpeedSettings, identity: &str, image_size: u64) -> DiskShelf {
-        DiskShelf {
+impl DiskBlockCache {
+    pub fn new(settings: &SpeedSettings, identity: &str, image_size: u64) -> DiskBlockCache {
+        DiskBlockCache {
             settings: settings.clone(),
             name: format!("{identity}.v{VERSION}"),
             seed: xxh3_64(identity.as_bytes()),
@@ -194,7 +194,7 @@ impl DiskShelf {
         let (folder, limit) = (inside(&turn.folder), self.settings.node_cache_limit());
         let ours = folder.join(&self.name);
         let wanted = GRANT.min(limit / 16).max(least);
-        let others = upkeep::trim(&folder, &ours, limit.saturating_sub(turn.end + wanted))?;
+        let others = eviction::trim(&folder, &ours, limit.saturating_sub(turn.end + wanted))?;
         let room = limit.saturating_sub(others + turn.end).min(wanted);
         let status = turn.file.metadata()?;
         if room < least && status.created().is_ok_and(|made| made.elapsed().is_ok_and(|age| age > FULL_FILE_LIFE)) {
@@ -239,7 +239,7 @@ impl DiskShelf {
     }
 }
 
-impl Shelf for DiskShelf {
+impl BlockCache for DiskBlockCache {
     fn take(&self, position: u64) -> Option<Vec<u8>> {
         let file = self.found()?;
         let slot = read_slots(file, position).ok()?.into_iter().find(|slot| slot.names(position))?;

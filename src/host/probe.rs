@@ -16,14 +16,14 @@ const NONE: Option<&str> = None;
 /// Any folder that every node has. It is covered only in the child's own mount namespace.
 const STAGE: &str = "/proc";
 
-pub struct Trial {
+pub struct Probe {
     pub namespaces: nix::Result<()>,
     pub fuse: nix::Result<()>,
     pub overlay: nix::Result<()>,
 }
 
 /// Runs in a child. Without namespaces, FUSE is judged by its device alone and the overlay fails as they did.
-pub fn run() -> io::Result<Trial> {
+pub fn run() -> io::Result<Probe> {
     let (mut reader, mut writer) = pipe()?;
     let child = process::spawn(move || {
         let namespaces = enter_namespaces();
@@ -41,7 +41,7 @@ pub fn run() -> io::Result<Trial> {
     answer?;
     let [namespaces, fuse, overlay] =
         codes.map(|code| if code == 0 { Ok(()) } else { Err(Errno::from_raw(code.into())) });
-    Ok(Trial { namespaces, fuse, overlay })
+    Ok(Probe { namespaces, fuse, overlay })
 }
 
 fn errno_of(error: io::Error) -> Errno {
@@ -74,5 +74,5 @@ fn mount_overlay() -> nix::Result<()> {
 /// Nothing serves this mount, so nothing may touch it.
 fn mount_fuse(device: &File) -> nix::Result<()> {
     let options = format!("fd={},rootmode=40000,user_id={},group_id={}", device.as_raw_fd(), geteuid(), getegid());
-    mount(Some("trial"), "served", Some("fuse"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(options.as_str()))
+    mount(Some("probe"), "served", Some("fuse"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(options.as_str()))
 }
