@@ -8,7 +8,7 @@ use super::parse::Stage;
 use super::sandbox::Sandbox;
 use super::workspace::Workspace;
 use crate::pull::{self, Output};
-use crate::report;
+use crate::report::{self, Hint, message};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
 
@@ -16,7 +16,8 @@ use crate::request::settings::Settings;
 pub fn reference(stage: &Stage) -> Result<Option<OsString>> {
     let value = |keyword: &str| stage.header.get(keyword).map(String::as_str).filter(|value| !value.is_empty());
     let agent = value("bootstrap")
-        .context("the header has no Bootstrap line\nhint: start with `Bootstrap: docker` and `From: IMAGE`")?;
+        .context("the header has no Bootstrap line")
+        .hint("start with `Bootstrap: docker` and `From: IMAGE`")?;
     let from = || value("from").with_context(|| format!("Bootstrap: {agent} needs a From line"));
     Ok(Some(match agent.to_lowercase().as_str() {
         "scratch" => return Ok(None),
@@ -28,10 +29,12 @@ pub fn reference(stage: &Stage) -> Result<Option<OsString>> {
         }
         scheme @ ("docker-archive" | "oci-archive" | "oci" | "docker-daemon") => format!("{scheme}:{}", from()?).into(),
         "debootstrap" | "yum" | "dnf" | "zypper" | "arch" | "busybox" | "buildkit" => bail!(
-            "Bootstrap: {agent} is not supported\nhint: start from the distribution's image, as in `Bootstrap: docker` and `From: debian:12`"
+            message!("Bootstrap: {agent} is not supported")
+                .hint("start from the distribution's image, as in `Bootstrap: docker` and `From: debian:12`")
         ),
         _ => bail!(
-            "there is no bootstrap {agent:.80}\nhint: use docker, localimage, scratch, oras, docker-archive, oci-archive or oci"
+            message!("there is no bootstrap {agent:.80}")
+                .hint("use docker, localimage, scratch, oras, docker-archive, oci-archive or oci")
         ),
     }))
 }

@@ -5,11 +5,11 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use super::parse::FileCopy;
 use super::sandbox::Sandbox;
-use crate::report;
+use crate::report::{self, message};
 
 const MAX_DEPTH: usize = 512;
 
@@ -22,9 +22,11 @@ pub fn copy(line: &FileCopy, origin: Option<&Sandbox>, image: &Sandbox, workspac
         sources = matches(&sources[0], &locate);
         sources.retain(|path| is_there(path));
     }
-    let place =
-        if origin.is_some() { "in that stage" } else { "on the host\nhint: paths start at the current directory" };
-    ensure!(!sources.is_empty(), "{} is not {place}", line.source);
+    match origin {
+        _ if !sources.is_empty() => {}
+        Some(_) => bail!("{} is not in that stage", line.source),
+        None => bail!(message!("{} is not on the host", line.source).hint("paths start at the current directory")),
+    }
     let workspace = workspace.metadata()?;
     let mut copier = Copier {
         image,

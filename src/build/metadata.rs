@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::parse::{Stage, is_blank};
 use super::sandbox::Sandbox;
 use crate::image::architecture;
-use crate::report;
+use crate::report::{self, message};
 
 /// `%post` may append labels to this file.
 pub const POST_LABELS: &str = "/.build.labels";
@@ -88,7 +88,7 @@ fn image_labels(stage: &Stage, sandbox: &Sandbox, overwrites: bool) -> Result<La
         if overwrites || labels.get(&name).is_none_or(|known| *known == value) {
             labels.insert(name, value);
         } else {
-            report::warning(format_args!("the label {name} keeps the base image's value\nhint: --force replaces it"));
+            report::warning(message!("the label {name} keeps the base image's value").hint("--force replaces it"));
         }
     }
     Ok(labels)

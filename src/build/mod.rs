@@ -18,15 +18,17 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
+use crate::format;
 use crate::pull::{self, Output};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
-use crate::{format, report};
 use parse::{Definition, Stage};
 use sandbox::Sandbox;
 use workspace::{Workspace, as_owner};
+
+use crate::report::{self, message};
 
 const MAX_SIZE: u64 = 16 << 20;
 
@@ -105,8 +107,8 @@ pub fn build(
     if is_updating {
         ensure!(
             output.path.is_dir(),
-            "--update needs a sandbox, and {} is a file\nhint: rebuild it with --force",
-            output.path.display()
+            message!("--update needs a sandbox, and {} is a file", output.path.display())
+                .hint("rebuild it with --force")
         );
     } else {
         output.check()?;
@@ -146,7 +148,7 @@ fn read_text(file: &Path) -> Result<String> {
     ensure!(bytes.len() as u64 <= MAX_SIZE, "{} is longer than {} MiB", file.display(), MAX_SIZE >> 20);
     String::from_utf8(format::text::normalise(&bytes)).map_err(|error| {
         let line = 1 + memchr::memchr_iter(b'\n', &error.as_bytes()[..error.utf8_error().valid_up_to()]).count();
-        anyhow!("{}: line {line}: not UTF-8 text\nhint: save the file again as UTF-8", file.display())
+        message!("{}: line {line}: not UTF-8 text", file.display()).hint("save the file again as UTF-8").into()
     })
 }
 
@@ -155,7 +157,10 @@ fn read(file: &Path, arguments: &Arguments) -> Result<Definition> {
     let definition = parse::parse(&read_text(file)?, &given).with_context(|| file.display().to_string())?;
     for name in given.keys().filter(|name| !definition.used_arguments.contains(*name)) {
         let cause = format!("{} does not use the build argument {name}", file.display());
-        ensure!(arguments.warn_unused_build_args, "{cause}\nhint: check its spelling, or add --warn-unused-build-args");
+        ensure!(
+            arguments.warn_unused_build_args,
+            message!("{cause}").hint("check its spelling, or add --warn-unused-build-args")
+        );
         report::warning(cause);
     }
     Ok(definition)

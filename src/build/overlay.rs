@@ -7,13 +7,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::fcntl::posix_fallocate;
-use nix::sched::{CloneFlags, unshare};
-use nix::unistd::{getegid, geteuid};
 
 use crate::format::sif::read::Sif;
 use crate::format::sif::{ALIGNMENT, DESCRIPTOR_SIZE, Descriptor, Header, Partition, file_system, kind, role};
 use crate::host::find_system_program;
 use crate::image::content::Content;
+use crate::report::{Hint, message};
 
 /// Apptainer's least size.
 pub const MIN_MEBIBYTES: u64 = 64;
@@ -34,13 +33,16 @@ impl NewOverlay {
     pub fn create(&self, path: &Path) -> Result<()> {
         ensure!(
             (MIN_MEBIBYTES..=MAX_MEBIBYTES).contains(&self.mebibytes),
-            "an overlay cannot have {} MiB\nhint: give --size a number of MiB from {MIN_MEBIBYTES} to {MAX_MEBIBYTES}",
-            self.mebibytes
+            message!("an overlay cannot have {} MiB", self.mebibytes)
+                .hint(format!("give --size a number of MiB from {MIN_MEBIBYTES} to {MAX_MEBIBYTES}"))
         );
         let created = match Content::open(path) {
             Ok(Content::Sif(file)) => self.embed(path, &file.sif),
             _ if path.symlink_metadata().is_ok() => {
-                bail!("{} already exists, and is no SIF\nhint: remove it, or choose another name", path.display())
+                bail!(
+                    message!("{} already exists, and is no SIF", path.display())
+                        .hint("remove it, or choose another name")
+                )
             }
             _ => self.write_file(path),
         };
@@ -63,11 +65,17 @@ impl NewOverlay {
     }
 
     fn embed(&self, path: &Path, sif: &Sif) -> Result<()> {
-        let apart = "hint: make the overlay a file of its own, and give that to --overlay";
-        let root = sif.root().with_context(|| format!("it has no root partition\n{apart}"))?;
-        ensure!(sif.find(kind::SIGNATURE, None).is_none(), "it is signed, and an overlay would undo that\n{apart}");
-        ensure!(!sif.objects.iter().any(|object| object.has_role(role::OVERLAY)), "it already has one\n{apart}");
-        let slot = sif.free_slot.with_context(|| format!("its table of objects is full\n{apart}"))?;
+        let apart = "make the overlay a file of its own, and give that to --overlay";
+        let root = sif.root().context("it has no root partition").hint(apart)?;
+        ensure!(
+            sif.find(kind::SIGNATURE, None).is_none(),
+            message!("it is signed, and an overlay would undo that").hint(apart)
+        );
+        ensure!(
+            !sif.objects.iter().any(|object| object.has_role(role::OVERLAY)),
+            message!("it already has one").hint(apart)
+        );
+        let slot = sif.free_slot.context("its table of objects is full").hint(apart)?;
 
         let file = File::options().read(true).write(true).open(path)?;
         let old_size = file.metadata()?.len();
@@ -102,13 +110,14 @@ impl NewOverlay {
 
     /// Extends `file` with the file system, from `offset`.
     fn format(&self, file: &File, offset: u64) -> Result<()> {
-        let program = find_system_program("mkfs.ext3").context(
-            "that needs mkfs.ext3, which is not on PATH\nhint: install e2fsprogs, or give --overlay an empty directory",
-        )?;
+        let program = find_system_program("mkfs.ext3")
+            .context("that needs mkfs.ext3, which is not on PATH")
+            .hint("install e2fsprogs, or give --overlay an empty directory")?;
         let layout = self.layout()?;
         file.set_len(offset + self.size())?;
         if self.is_for_fakeroot {
-            become_root().context("cannot create the user namespace that --fakeroot needs")?;
+            // mkfs.ext3 copies each directory's owner, as it sees it.
+            crate::sys::namespace::become_root().context("cannot create the user namespace that --fakeroot needs")?;
         }
         let mut mkfs = Command::new(program);
         mkfs.args(["-q", "-F", "-d"]).arg(layout.path());
@@ -120,7 +129,7 @@ impl NewOverlay {
         ensure!(output.status.success(), "mkfs.ext3 failed: {}", String::from_utf8_lossy(&output.stderr).trim());
         if !self.is_sparse {
             posix_fallocate(file, offset as i64, self.size() as i64).map_err(|errno| {
-                anyhow!("{}\nhint: choose a smaller --size, or add --sparse", errno.desc().to_lowercase())
+                message!("{}", errno.desc().to_lowercase()).hint("choose a smaller --size, or add --sparse")
             })?;
         }
         Ok(file.sync_all()?)
@@ -145,16 +154,4 @@ impl NewOverlay {
         }
         Ok(layout)
     }
-}
-
-/// mkfs.ext3 copies each directory's owner, as it sees it.
-fn become_root() -> Result<()> {
-    let (uid, gid) = (geteuid(), getegid());
-    if !uid.is_root() {
-        unshare(CloneFlags::CLONE_NEWUSER)?;
-        fs::write("/proc/self/setgroups", "deny")?;
-        fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
-        fs::write("/proc/self/gid_map", format!("0 {gid} 1"))?;
-    }
-    Ok(())
 }

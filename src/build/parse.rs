@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 pub use super::build_arguments::Values;
 use super::{bootstrap, build_arguments};
+use crate::report::message;
 
 const SECTIONS: [&str; 19] = [
     "arguments",
@@ -150,9 +151,9 @@ fn section_name(line: &str) -> Result<Option<&'static str>> {
     let word = word.to_lowercase();
     match nearest(&word, &SECTIONS) {
         Some(name) if name == word => Ok(Some(name)),
-        Some(name) => bail!("there is no section %{word}\nhint: did you mean %{name}?"),
+        Some(name) => bail!(message!("there is no section %{word}").hint(format!("did you mean %{name}?"))),
         None if line.starts_with('%') && word.len() > 1 && word.chars().all(char::is_alphabetic) => {
-            bail!("there is no section %{word}\nhint: the sections are %{}", SECTIONS.join(", %"))
+            bail!(message!("there is no section %{word}").hint(format!("the sections are %{}", SECTIONS.join(", %"))))
         }
         None => Ok(None),
     }
@@ -181,7 +182,7 @@ pub fn parse(text: &str, given: &Values) -> Result<Definition> {
     }
     ensure!(
         !reader.definition.stages.is_empty(),
-        "it is empty\nhint: start it with a line such as `Bootstrap: docker`"
+        message!("it is empty").hint("start it with a line such as `Bootstrap: docker`")
     );
     Ok(reader.definition)
 }
@@ -234,7 +235,8 @@ impl Reader<'_> {
             }
             None if is_blank(line) => Ok(format!("{{{{ {name} }}}}")),
             None => bail!(
-                "the build argument {name} has no value\nhint: give --build-arg {name}=VALUE, or a default in %arguments"
+                message!("the build argument {name} has no value")
+                    .hint(format!("give --build-arg {name}=VALUE, or a default in %arguments"))
             ),
         })
     }
@@ -272,7 +274,7 @@ impl Reader<'_> {
             } else {
                 "commands go under %post"
             };
-            anyhow!("`{line:.80}` is neither `Keyword: value` nor a section\nhint: {hint}")
+            message!("`{line:.80}` is neither `Keyword: value` nor a section").hint(hint)
         })?;
         let (keyword, value) = (keyword.trim().to_lowercase(), value.trim());
         if !KEYWORDS.contains(&keyword.as_str()) {
@@ -280,11 +282,11 @@ impl Reader<'_> {
                 .map_or("the usual ones are Bootstrap, From and Stage".into(), |known| {
                     format!("did you mean {known}?")
                 });
-            bail!("there is no header keyword {keyword:.80}\nhint: {hint}");
+            bail!(message!("there is no header keyword {keyword:.80}").hint(hint));
         }
         ensure!(
             keyword != "fingerprints",
-            "gpurun does not check signatures\nhint: verify the image by other means, and remove this line"
+            message!("gpurun does not check signatures").hint("verify the image by other means, and remove this line")
         );
         ensure!(keyword != "stage" || self.stage_index(value).is_none(), "an earlier stage is called {value} too");
         stage.header.insert(keyword, value.into());
@@ -304,9 +306,13 @@ impl Reader<'_> {
         match (section.name, &section.words[..]) {
             ("files", []) => Ok(None),
             ("files", [from, name]) if from == "from" => self.stage_index(name).map(Some).ok_or_else(|| {
-                anyhow!("no earlier stage is called {name}\nhint: name one with `Stage: {name}` in its header")
+                message!("no earlier stage is called {name}")
+                    .hint(format!("name one with `Stage: {name}` in its header"))
+                    .into()
             }),
-            ("files", _) => bail!("only `from STAGE` may follow %files\nhint: put each file on a line of its own"),
+            ("files", _) => {
+                bail!(message!("only `from STAGE` may follow %files").hint("put each file on a line of its own"))
+            }
             (name, words) if name.starts_with("app") && !matches!(words, [app] if is_app_name(app)) => {
                 bail!("%{name} needs one app's name, of letters, digits and . _ - +")
             }
@@ -319,8 +325,7 @@ impl Reader<'_> {
         let (source, mut target) = (words.next().unwrap_or_default(), words.next());
         ensure!(
             !source.is_empty() && words.next().is_none(),
-            "`{:.80}` is not SOURCE [TARGET]\nhint: put a path with spaces in double quotes",
-            text.trim()
+            message!("`{:.80}` is not SOURCE [TARGET]", text.trim()).hint("put a path with spaces in double quotes")
         );
         if let ("appfiles", [app]) = (section.name, &section.words[..]) {
             target = Some(format!("{}/{}", super::apps::folder(app), target.unwrap_or_default()));

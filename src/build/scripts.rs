@@ -7,7 +7,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 
@@ -16,9 +16,9 @@ use super::parse::Stage;
 use super::sandbox::Sandbox;
 use super::workspace::{Workspace, as_owner};
 use super::{Arguments, apps};
-use crate::report;
+use crate::report::{self, Message, message};
 use crate::request::{flags, variables};
-use crate::sys::{process, root};
+use crate::sys::{namespace, process, root};
 
 const POST_SCRIPT: &str = "/.post.script";
 const APT_FOLDER: &str = "/etc/apt/apt.conf.d";
@@ -40,10 +40,10 @@ fn run(section: &str, mut command: Command, needs_namespace: bool) -> Result<()>
     command.stdin(Stdio::null());
     let child = process::spawn(|| {
         umask(Mode::from_bits_truncate(0o022));
-        let prepared = if needs_namespace { root::enter_namespace() } else { Ok(()) }.and_then(|()| root::pretend());
+        let prepared = if needs_namespace { namespace::become_root() } else { Ok(()) }.and_then(|()| root::pretend());
         let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
         let error = prepared.err().unwrap_or_else(|| command.exec());
-        report::error(format_args!("cannot start %{section}: {error}\nhint: `gpurun doctor` checks this node"));
+        report::error(message!("cannot start %{section}").because(error).hint("`gpurun doctor` checks this node"));
         report::LAUNCH_FAILED
     })?;
     match process::wait(child)? {
@@ -74,15 +74,15 @@ pub fn post(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<(
     let words = shell_command(&stage.words("post"), POST_SCRIPT.as_ref());
     ensure!(
         !Path::new(&words[0]).is_absolute() || sandbox.exists(&words[0]),
-        "%post needs {}, which the image lacks\nhint: copy a shell in with %files, or prepare the files in %setup",
-        words[0].display()
+        message!("%post needs {}, which the image lacks", words[0].display())
+            .hint("copy a shell in with %files, or prepare the files in %setup")
     );
     for copy in stage
         .copies
         .iter()
         .filter(|copy| copy.target.as_ref().is_some_and(|target| Path::new(target).starts_with("/tmp")))
     {
-        report::warning(format_args!("%post sees the host's /tmp, which hides {}\nhint: copy it to /opt", copy.source));
+        report::warning(message!("%post sees the host's /tmp, which hides {}", copy.source).hint("copy it to /opt"));
     }
     let launch = Launch::new(sandbox, arguments)?;
     let mount_points = launch.missing_mount_points()?;
@@ -110,7 +110,7 @@ pub fn test(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<(
     }
     let options: &[&str] = if arguments.writable_tmpfs { &["--writable-tmpfs"] } else { &[] };
     let outcome = run("test", Launch::new(sandbox, arguments)?.command("test", options), false);
-    outcome.map_err(|error| anyhow!("{error}\nhint: --notest builds the image anyway"))
+    outcome.map_err(|error| Message::from(error).hint("--notest builds the image anyway").into())
 }
 
 /// gpurun itself, started on a stage.

@@ -8,10 +8,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, umask};
 
+use crate::image;
+use crate::report::{self, message};
 use crate::request::{FetchRequest, variables};
 use crate::sys::detach::detach;
-use crate::sys::{process, root};
-use crate::{image, pull, report};
+use crate::sys::{child, namespace, process};
 
 pub struct Workspace {
     pub path: PathBuf,
@@ -52,7 +53,7 @@ impl Drop for Workspace {
         if self.is_kept {
             report::note(format_args!("the unfinished build is in {}", self.path.display()));
         } else if let Err(error) = image::remove_tree(&self.path) {
-            report::warning(format_args!("cannot remove {}: {error}", self.path.display()));
+            report::warning(message!("cannot remove {}", self.path.display()).because(error));
         }
     }
 }
@@ -61,13 +62,12 @@ impl Drop for Workspace {
 /// Where there are no user namespaces it tries without.
 pub fn as_owner(work: impl FnOnce() -> Result<()>) -> Result<()> {
     // A refusal can come halfway, and leave a process that may create no file at all.
-    let is_possible = process::spawn(|| root::enter_namespace().is_err().into()).and_then(process::wait)? == 0;
-    let outcome = pull::child::run(|| {
+    let is_possible = process::spawn(|| namespace::become_root().is_err().into()).and_then(process::wait)? == 0;
+    child::run("prepare the image", || {
         umask(Mode::from_bits_truncate(0o022));
         if is_possible {
-            root::enter_namespace()?;
+            namespace::become_root()?;
         }
-        work().map(|()| Vec::new())
-    });
-    outcome.map(drop)
+        work()
+    })
 }

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
+use crate::report::message;
 use crate::request::flags::{self, Flag, Support, Takes};
 use crate::request::options::Given;
 use crate::request::settings::Settings;
@@ -142,10 +143,8 @@ pub fn configured(settings: &Settings) -> Result<Given> {
         let files: Vec<String> = settings.files.iter().map(|file| file.display().to_string()).collect();
         let text = error.render().to_string();
         let cause = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-        anyhow!(
-            "bad options in {}: {cause}\nhint: write each flag as one string, as in \"--cuda-check=warn\"",
-            files.join(" or ")
-        )
+        message!("bad options in {}: {cause}", files.join(" or "))
+            .hint("write each flag as one string, as in \"--cuda-check=warn\"")
     })?;
     Ok(given(&[&matches]))
 }

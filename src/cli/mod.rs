@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, FromArgMatches};
 
@@ -16,7 +16,7 @@ use crate::cli::commands::instance::Start;
 use crate::cli::commands::{
     build, cache, check, doctor, generate, inspect, instance, overlay, pull, registry, run_help,
 };
-use crate::report::{self, Exit, Level};
+use crate::report::{self, Level, Message, message};
 use crate::request::launch::Request;
 use crate::request::options::Options;
 use crate::request::settings::Settings;
@@ -59,14 +59,14 @@ fn parse(persona: Persona, arguments: &[OsString]) -> Result<ArgMatches> {
     parse(Scope::Typed(arguments)).or_else(|_| parse(Scope::All)).map_err(|error| {
         let text = error.render().to_string();
         match error.kind() {
-            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => report::output(text.trim_end().to_owned() + "\n")
-                .err()
-                .unwrap_or_else(|| Exit { status: 0, text: String::new() }.into()),
+            ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
+                report::output(text.trim_end().to_owned() + "\n").err().unwrap_or_else(|| report::exit(0))
+            }
             ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
                 let _ = writeln!(std::io::stderr(), "{}", text.trim_end());
-                Exit::usage("")
+                message!("").usage()
             }
-            _ => Exit::usage(text.strip_prefix("error: ").unwrap_or(&text).replace("\n\n", "\n")),
+            _ => Message::from(text.strip_prefix("error: ").unwrap_or(&text).replace("\n\n", "\n")).usage(),
         }
     })
 }
@@ -91,9 +91,7 @@ fn dispatch(persona: Persona, root: &ArgMatches) -> Result<u8> {
         return report::output(format!("{}\n", version(persona))).map(|()| 0);
     }
     if let Some((_, advice)) = grammar::MISSING_VERBS.iter().find(|(name, _)| *name == verb) {
-        return Err(Exit::usage(format_args!(
-            "{verb} is a Singularity subcommand that gpurun does not have\nhint: {advice}"
-        )));
+        return Err(message!("{verb} is a Singularity subcommand that gpurun does not have").hint(advice).usage());
     }
 
     let chosen =
@@ -110,7 +108,7 @@ fn dispatch(persona: Persona, root: &ArgMatches) -> Result<u8> {
             instance::start(request, Start { name, pid_file: matches.get_one("pid-file").cloned() }, settings)
         }
         _ if let Some(flag) = launch_flags::first_given(root) => {
-            Err(Exit::usage(format_args!("--{flag} cannot come before {verb}\nhint: see gpurun {verb} --help")))
+            Err(message!("--{flag} cannot come before {verb}").hint(format!("see gpurun {verb} --help")).usage())
         }
         ("instance", Some(("stop", matches))) => instance::stop(FromArgMatches::from_arg_matches(matches)?),
         ("instance", Some((_, matches))) => instance::list(FromArgMatches::from_arg_matches(matches)?),
@@ -124,7 +122,7 @@ fn dispatch(persona: Persona, root: &ArgMatches) -> Result<u8> {
         ("pull", _) => pull::run(FromArgMatches::from_arg_matches(matches)?, settings),
         ("registry", _) => registry::run(FromArgMatches::from_arg_matches(matches)?, settings),
         ("run-help", _) => run_help::run(FromArgMatches::from_arg_matches(matches)?, settings),
-        _ => Err(Exit::usage(format_args!("{verb} needs a subcommand\nhint: see gpurun {verb} --help"))),
+        _ => Err(message!("{verb} needs a subcommand").hint(format!("see gpurun {verb} --help")).usage()),
     }
 }
 
@@ -159,7 +157,8 @@ impl Launch<'_> {
     fn words(&self) -> Result<(OsString, Vec<OsString>)> {
         let words = self.levels.last().and_then(|level| level.try_get_many::<OsString>(grammar::WORDS).ok()?);
         let mut words = words.into_iter().flatten().cloned();
-        let image = words.next().ok_or_else(|| Exit::usage("an image or a subcommand is needed\nhint: see --help"))?;
+        let image =
+            words.next().ok_or_else(|| message!("an image or a subcommand is needed").hint("see --help").usage())?;
         Ok((image, words.collect()))
     }
 
@@ -167,9 +166,9 @@ impl Launch<'_> {
         let (image, mut arguments) = self.words()?;
         let options = self.options()?;
         if let Some(meant) = grammar::similar_verb(&image).filter(|_| verb.is_empty()) {
-            anyhow::bail!(
-                "{} is no image and no subcommand\nhint: did you mean the subcommand {meant}?",
-                image.display()
+            bail!(
+                message!("{} is no image and no subcommand", image.display())
+                    .hint(format!("did you mean the subcommand {meant}?"))
             );
         }
         // No program is called `--`, and other launchers take it as the end of their own words.
@@ -178,9 +177,9 @@ impl Launch<'_> {
         }
         let action = match verb {
             "exec" if arguments.is_empty() => {
-                return Err(Exit::usage(
-                    "exec needs a command after the image\nhint: use run for the image's runscript",
-                ));
+                return Err(message!("exec needs a command after the image")
+                    .hint("use run for the image's runscript")
+                    .usage());
             }
             "shell" => Action::Shell { shell: options.value("shell").map(PathBuf::from), arguments },
             "test" => Action::Test(arguments),
@@ -193,7 +192,7 @@ impl Launch<'_> {
     fn instance_request(&self, verb: &str) -> Result<(Request, String)> {
         let (image, mut arguments) = self.words()?;
         if arguments.is_empty() {
-            return Err(Exit::usage(format_args!("instance {verb} needs a name after the image")));
+            return Err(message!("instance {verb} needs a name after the image").usage());
         }
         let name = arguments.remove(0).to_string_lossy().into_owned();
         let action = if verb == "run" { Action::Run(arguments) } else { Action::Start(arguments) };

@@ -4,7 +4,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use super::rules::{Cause, DriverVersion, Gpu, Judgement, Reason, Severity, Targe
 use crate::cuda::inspect::{Command, Depth, DriverCopy, Facts, Holder, Inspector};
 use crate::format::fatbin::Version;
 use crate::image::Image;
-use crate::report;
+use crate::report::{self, Message};
 use crate::request::CudaCheck;
 
 /// The host's files usually hide what the image has here.
@@ -35,8 +35,8 @@ pub struct Launch<'a> {
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Decision {
     /// Why the launch must stop, with its hints. Only under `CudaCheck::Enforce`.
-    pub refusal: Option<String>,
-    pub warning: Option<String>,
+    pub refusal: Option<Message>,
+    pub warning: Option<Message>,
     /// The image's forward-compatibility libraries, to be loaded in place of the host's of the same soname.
     pub compat: Vec<Library>,
     /// Stubs and other drivers in the image. Each must be covered by the library of that soname that the job loads.
@@ -113,9 +113,9 @@ impl<'a> Check<'a> {
         match (self.launch.check, sure.map(|reasons| reasons[0])) {
             (CudaCheck::Off, _) => {}
             (CudaCheck::Enforce, Some(reason)) => {
-                decision.refusal = Some(format!("{reason}\nhint: --cuda-check=warn starts the job all the same"));
+                decision.refusal = Some(Message::from(reason).hint("--cuda-check=warn starts the job all the same"));
             }
-            (_, sure) => decision.warning = sure.or(likely).map(Reason::to_string),
+            (_, sure) => decision.warning = sure.or(likely).map(Message::from),
         }
         decision
     }
@@ -227,6 +227,5 @@ pub(super) fn is_path(word: &Path) -> bool {
 
 /// A program that the image lacks comes from the host, through the current directory or a bind.
 pub(super) fn open_on_host(word: &Path) -> Option<File> {
-    let is_file = is_path(word) && word.is_file();
-    is_file.then(|| File::options().read(true).custom_flags(libc::O_NONBLOCK).open(word).ok())?
+    is_path(word).then(|| crate::sys::file::open_regular(word).ok())?.map(|(file, _)| file)
 }

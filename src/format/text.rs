@@ -4,6 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use crate::report::message;
+
 /// Drops a UTF-8 byte-order mark and turns CRLF into LF.
 pub fn normalise(bytes: &[u8]) -> Vec<u8> {
     let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
@@ -15,5 +17,5 @@ pub fn normalise(bytes: &[u8]) -> Vec<u8> {
 pub fn read(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     String::from_utf8(normalise(&bytes))
-        .map_err(|_| anyhow::anyhow!("{} is not UTF-8 text\nhint: save it again as UTF-8", path.display()))
+        .map_err(|_| message!("{} is not UTF-8 text", path.display()).hint("save it again as UTF-8").into())
 }

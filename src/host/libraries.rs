@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::{Path, PathBuf};
 
 use crate::format::elf::{self, Contents, Elf, Linking};
@@ -57,7 +57,7 @@ impl HostLibraries {
 impl Library {
     /// Passes over what the loader would: another architecture's file, or an empty placeholder.
     pub fn open(path: PathBuf) -> Option<Library> {
-        let file = open_regular(&path)?;
+        let file = open_filled(&path)?;
         let linking = match Elf::open(Contents::of_file(&file).ok()?).ok()? {
             Some(elf) if !is_native(&elf) => return None,
             Some(elf) => elf.linking().unwrap_or_default(),
@@ -84,7 +84,7 @@ impl Library {
     /// The symbol versions that it asks of its dependencies, such as `GLIBC_2.34`.
     pub fn needed_versions(&self) -> Vec<String> {
         let read = || {
-            let file = open_regular(&self.path)?;
+            let file = open_filled(&self.path)?;
             Elf::open(Contents::of_file(&file).ok()?).ok()??.needed_versions().ok()
         };
         read().unwrap_or_default()
@@ -104,10 +104,8 @@ impl Library {
     }
 }
 
-fn open_regular(path: &Path) -> Option<File> {
-    // Opening a FIFO would wait for a writer.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    file.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() > 0).then_some(file)
+fn open_filled(path: &Path) -> Option<File> {
+    crate::sys::file::open_regular(path).ok().filter(|&(_, size)| size > 0).map(|(file, _)| file)
 }
 
 pub fn is_native(file: &Elf) -> bool {

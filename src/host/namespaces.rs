@@ -6,6 +6,7 @@ use anyhow::anyhow;
 use nix::errno::Errno;
 
 use super::kernel_value;
+use crate::report::message;
 
 /// The switches and surroundings that can forbid user namespaces.
 #[derive(Clone, Debug, Default)]
@@ -82,7 +83,7 @@ pub fn explain(errno: Errno) -> anyhow::Error {
     let program = std::env::current_exe().unwrap_or_else(|_| "this binary".into());
     let failure = format!("cannot create a user namespace on {}", super::name());
     match Restrictions::read().diagnose(errno, &program) {
-        Some((cause, remedy)) => anyhow!("{failure}: {cause}\nhint: {remedy}"),
+        Some((cause, remedy)) => message!("{failure}: {cause}").hint(remedy).into(),
         None => anyhow!("{failure}: {}", errno.desc()),
     }
 }

@@ -1,16 +1,15 @@
 //! Tries the kernel features that a launch uses. Versions and sysctls do not tell: distributions backport and restrict.
 
 use std::fs::File;
-use std::io::{self, Read, Write, pipe};
+use std::io;
 use std::os::fd::AsRawFd;
 
-use caps::{CapSet, Capability};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
 
-use crate::sys::process;
+use crate::sys::{child, namespace};
 
 const NONE: Option<&str> = None;
 /// Any folder that every node has. It is covered only in the child's own mount namespace.
@@ -23,24 +22,15 @@ pub struct Probe {
 }
 
 /// Runs in a child. Without namespaces, FUSE is judged by its device alone and the overlay fails as they did.
-pub fn run() -> io::Result<Probe> {
-    let (mut reader, mut writer) = pipe()?;
-    let child = process::spawn(move || {
+pub fn run() -> anyhow::Result<Probe> {
+    let codes = child::run("try the kernel's features", || {
         let namespaces = enter_namespaces();
         let device = File::options().read(true).write(true).open("/dev/fuse").map_err(errno_of);
         let overlay = namespaces.and_then(|()| mount_overlay());
         let fuse = device.and_then(|device| if namespaces.is_ok() { mount_fuse(&device) } else { Ok(()) });
-        writer
-            .write_all(&[namespaces, fuse, overlay].map(|outcome| outcome.err().map_or(0, |errno| errno as u8)))
-            .is_err()
-            .into()
+        Ok([namespaces, fuse, overlay].map(|outcome| outcome.err().map_or(0, |errno| errno as i32)))
     })?;
-    let mut codes = [0; 3];
-    let answer = reader.read_exact(&mut codes);
-    process::wait(child)?;
-    answer?;
-    let [namespaces, fuse, overlay] =
-        codes.map(|code| if code == 0 { Ok(()) } else { Err(Errno::from_raw(code.into())) });
+    let [namespaces, fuse, overlay] = codes.map(|code| if code == 0 { Ok(()) } else { Err(Errno::from_raw(code)) });
     Ok(Probe { namespaces, fuse, overlay })
 }
 
@@ -49,12 +39,8 @@ fn errno_of(error: io::Error) -> Errno {
 }
 
 fn enter_namespaces() -> nix::Result<()> {
-    if !caps::has_cap(None, CapSet::Effective, Capability::CAP_SYS_ADMIN).unwrap_or(false) {
-        let maps = [("uid_map", format!("{0} {0} 1", geteuid())), ("gid_map", format!("{0} {0} 1", getegid()))];
-        unshare(CloneFlags::CLONE_NEWUSER)?;
-        for (file, content) in [("setgroups", "deny".into())].into_iter().chain(maps) {
-            std::fs::write(format!("/proc/self/{file}"), content).map_err(errno_of)?;
-        }
+    if !namespace::may_mount() {
+        namespace::enter_user(false)?;
     }
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;

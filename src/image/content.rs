@@ -1,7 +1,5 @@
 //! Tells what a path holds by its content. Names mean nothing: workflow engines save SIFs as `.simg` and `.img`.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,6 +11,7 @@ use crate::format::fields::Fields;
 use crate::format::region::Region;
 use crate::format::sif::read::{self, Sif};
 use crate::format::sif::{Descriptor, file_system};
+use crate::report::message;
 
 /// Enough for a launch line and the superblock after it.
 const START_SIZE: u64 = 4096;
@@ -34,23 +33,20 @@ pub struct SifFile {
 impl Content {
     pub fn open(given: &Path) -> Result<Content> {
         let unopened = |error| diagnose::unopened(given, &error);
-        // Opening a device or a FIFO can block or have effects, so look first.
-        let kind = given.metadata().map_err(unopened)?.file_type();
         let path = std::path::absolute(given).map_err(unopened)?.components().collect();
-        if kind.is_dir() {
-            return Ok(Content::Bare(Volume { path, storage: Storage::Directory }));
-        } else if !kind.is_file() {
-            return Err(diagnose::special_file(given, kind));
-        }
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(given).map_err(unopened)?;
-        let whole = Region { start: 0, length: file.metadata().map_err(unopened)?.len(), file: Arc::new(file) };
+        let whole = match crate::sys::file::open_regular(given) {
+            Ok((file, length)) => Region { file: Arc::new(file), start: 0, length },
+            Err(error) if error.kind() != std::io::ErrorKind::InvalidInput => return Err(unopened(error)),
+            Err(_) if given.is_dir() => return Ok(Content::Bare(Volume { path, storage: Storage::Directory })),
+            Err(_) => return Err(diagnose::special_file(given, given.metadata().map_err(unopened)?.file_type())),
+        };
         let start = read_start(&path, &whole)?;
 
         if read::has_magic(&start) {
             return match Sif::read(whole) {
                 Ok(sif) => Ok(Content::Sif(SifFile { path, sif })),
                 Err(read::Error::CutShort { expected, actual }) => Err(diagnose::cut_short(given, expected, actual)),
-                Err(error) => Err(diagnose::damaged(given, error)),
+                Err(error) => Err(diagnose::damaged(given, anyhow::Error::new(error))),
             };
         }
         let skipped = launch_line_length(&start);
@@ -77,16 +73,15 @@ impl SifFile {
                 return Err(diagnose::damaged(path, format!("the file system in its object {} is damaged", object.id)));
             }
             bail!(
-                "object {} of {} is neither SquashFS nor ext3\nhint: build or pull the image again from its source",
-                object.id,
-                path.display()
+                message!("object {} of {} is neither SquashFS nor ext3", object.id, path.display())
+                    .hint("build or pull the image again from its source")
             );
         };
         Ok(Volume { path: path.clone(), storage })
     }
 
     pub fn content(&self, object: &Descriptor) -> Result<Vec<u8>> {
-        self.sif.content(object).map_err(|error| diagnose::damaged(&self.path, error))
+        self.sif.content(object).map_err(|error| diagnose::damaged(&self.path, anyhow::Error::new(error)))
     }
 }
 

@@ -5,11 +5,12 @@ use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use anyhow::{Error, anyhow};
+use anyhow::Error;
 use nix::errno::Errno;
 
 use crate::format::sif::LAUNCH_LINE;
 use crate::format::text;
+use crate::report::{Message, message};
 
 pub const FETCH_AGAIN: &str = "copy or download it again, and check your disk quota";
 
@@ -19,9 +20,9 @@ pub fn unopened(path: &Path, error: &io::Error) -> Error {
         Some(Errno::ENOENT | Errno::ENOTDIR) => remedy_for_missing(path),
         Some(Errno::EACCES) => "ask its owner for read access to it, and to the folders above it".into(),
         Some(Errno::ELOOP) => "a symbolic link on the way points at itself".into(),
-        _ => return anyhow!("cannot open {}: {error}", path.display()),
+        _ => return message!("cannot open {}", path.display()).because(error).into(),
     };
-    anyhow!("cannot open {}: {}\nhint: {remedy}", path.display(), errno.map_or("", Errno::desc).to_lowercase())
+    message!("cannot open {}: {}", path.display(), errno.map_or("", Errno::desc).to_lowercase()).hint(remedy).into()
 }
 
 fn remedy_for_missing(path: &Path) -> String {
@@ -44,22 +45,25 @@ pub fn special_file(path: &Path, kind: FileType) -> Error {
         _ if kind.is_socket() => "a socket",
         _ => "a device",
     };
-    anyhow!("{} is {what}, not an image\nhint: save the image in a regular file, and name that", path.display())
+    message!("{} is {what}, not an image", path.display())
+        .hint("save the image in a regular file, and name that")
+        .into()
 }
 
 pub fn cut_short(path: &Path, expected: u64, actual: u64) -> Error {
-    anyhow!("{} is cut short: it has {actual} bytes, and should have {expected}\nhint: {FETCH_AGAIN}", path.display())
+    message!("{} is cut short: it has {actual} bytes, and should have {expected}", path.display())
+        .hint(FETCH_AGAIN)
+        .into()
 }
 
-pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
-    let cause = cause.to_string();
-    let remedy = if cause.contains("\nhint: ") { String::new() } else { format!("\nhint: {FETCH_AGAIN}") };
-    anyhow!("cannot read {}: {cause}{remedy}", path.display())
+pub fn damaged(path: &Path, cause: impl Into<Message>) -> Error {
+    let failure = message!("cannot read {}", path.display()).because(cause);
+    if failure.hints.is_empty() { failure.hint(FETCH_AGAIN) } else { failure }.into()
 }
 
 pub fn encrypted(path: &Path) -> Error {
     let remedy = "run it with Apptainer, or build it again without --encrypt";
-    anyhow!("{} is an encrypted image, which gpurun cannot read\nhint: {remedy}", path.display())
+    message!("{} is an encrypted image, which gpurun cannot read", path.display()).hint(remedy).into()
 }
 
 /// For a file that begins with `start` and has no magic number of an image.
@@ -68,7 +72,7 @@ pub fn not_an_image(path: &Path, start: &[u8]) -> Error {
         return encrypted(path);
     }
     let (what, remedy) = recognise_binary(start).unwrap_or_else(|| recognise_text(start));
-    anyhow!("{} is {what}\nhint: {}", path.display(), remedy.replace("FILE", &path.to_string_lossy()))
+    message!("{} is {what}", path.display()).hint(remedy.replace("FILE", &path.to_string_lossy())).into()
 }
 
 /// What the file is, and the remedy, in which `FILE` stands for its path.

@@ -16,7 +16,7 @@ mod volume;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use self::content::{Content, SifFile};
 pub use self::extraction::{extract, remove_tree};
@@ -27,6 +27,7 @@ pub use self::volume::{Storage, Volume};
 use crate::format::sif::{kind, role};
 use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::Tree;
+use crate::report::message;
 
 /// Docker's own limit is 127, and overlayfs stacks 500.
 const MAX_LAYERS: usize = 256;
@@ -62,7 +63,7 @@ impl Image {
     pub fn of_sif(file: SifFile, path: &Path) -> Result<Image> {
         let no_root = || {
             let remedy = "give a data image to --bind with image-src=/, and an overlay to --overlay";
-            anyhow!("{} is a SIF with no root file system\nhint: {remedy}", path.display())
+            message!("{} is a SIF with no root file system", path.display()).hint(remedy)
         };
         if let Some(root) = file.sif.root() {
             let overlays = file.sif.objects.iter().filter(|it| it.has_role(role::OVERLAY) && it.group == root.group);
@@ -108,17 +109,11 @@ impl Image {
 
     /// Refuses an image whose programs this node cannot execute.
     pub fn require_native_architecture(&self) -> Result<()> {
-        match self.architecture() {
-            Some(foreign) if !architecture::runs_here(foreign) => bail!(
-                "{} is for the architecture {}, but this node is {}\n\
-                 hint: use an image for {3}; `gpurun pull --arch {3}` fetches one from a registry",
-                self.path.display(),
-                architecture::describe(foreign),
-                architecture::describe(architecture::native()),
-                architecture::native()
-            ),
-            _ => Ok(()),
-        }
+        let Some(foreign) = self.architecture().filter(|&it| !architecture::runs_here(it)) else { return Ok(()) };
+        let native = architecture::native();
+        let [foreign, node] = [foreign, native].map(architecture::describe);
+        let hint = format!("use an image for {native}; `gpurun pull --arch {native}` fetches one from a registry");
+        bail!(message!("{} is for the architecture {foreign}, but this node is {node}", self.path.display()).hint(hint))
     }
 }
 

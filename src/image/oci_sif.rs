@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use super::content::SifFile;
 use super::{Volume, architecture, diagnose};
 use crate::format::sif::{Descriptor, kind};
+use crate::report::message;
 
 const MAX_INDEX_NESTING: usize = 4;
 
@@ -60,10 +61,12 @@ pub fn open(file: &SifFile) -> Result<Option<OciImage>> {
     for reference in &references {
         if !reference.media_type.ends_with(".squashfs") && !reference.media_type.ends_with(".ext3") {
             bail!(
-                "{} is an OCI-SIF with a layer of type {}, which is no file system\n\
-                 hint: pull the image again with `gpurun pull`",
-                file.path.display(),
-                reference.media_type
+                message!(
+                    "{} is an OCI-SIF with a layer of type {}, which is no file system",
+                    file.path.display(),
+                    reference.media_type
+                )
+                .hint("pull the image again with `gpurun pull`")
             );
         }
         layers.push(file.volume(blob(file, reference)?)?);

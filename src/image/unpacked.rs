@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::layer::Layer;
 use super::{Storage, Volume, extract, remove_tree};
 use crate::format::tree::Tree;
-use crate::report::{self, Level};
+use crate::report::{self, Level, message};
 use crate::request::settings::folders;
 
 /// Longer than any job. A job execs in place, so nothing of ours stays to say that a tree is still in use.
@@ -53,13 +53,13 @@ impl Volume {
         self.extract_as(&partial, &tree, &canary).map_err(|error| {
             let _ = remove_tree(&partial);
             let kind = error.root_cause().downcast_ref::<io::Error>().map(io::Error::kind);
-            let remedy = match kind {
+            let failure = message!("cannot extract {} to {}", self.path.display(), folder.display()).because(error);
+            match kind {
                 Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
-                    "\nhint: free space with `gpurun cache clean`, or move the node cache to a larger disk"
+                    failure.hint("free space with `gpurun cache clean`, or move the node cache to a larger disk")
                 }
-                _ => "",
-            };
-            anyhow!("cannot extract {} to {}: {error:#}{remedy}", self.path.display(), folder.display())
+                _ => failure,
+            }
         })?;
         Ok(tree)
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::content::{self, Content};
@@ -16,6 +16,7 @@ use crate::format::region::Region;
 use crate::format::sif::role;
 use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::{Kind, NodeId, Tree};
+use crate::report::message;
 
 /// One file system: a directory, or a part of an image file.
 #[derive(Clone, Debug)]
@@ -45,8 +46,8 @@ impl Volume {
         let partitions: Vec<_> = file.sif.objects.iter().filter(|object| object.has_role(role::OVERLAY)).collect();
         ensure!(
             !partitions.is_empty(),
-            "{0} is a SIF with no overlay partition\nhint: add one with `gpurun overlay create {0}`",
-            path.display()
+            message!("{} is a SIF with no overlay partition", path.display())
+                .hint(format!("add one with `gpurun overlay create {}`", path.display()))
         );
         partitions.into_iter().map(|partition| file.volume(partition)).collect()
     }
@@ -70,9 +71,9 @@ impl Volume {
         let ids: Vec<_> = partitions().map(|object| format!("id={}", object.id)).collect();
         file.volume(chosen.ok_or_else(|| match id {
             Some(id) if !ids.is_empty() => {
-                anyhow!("{} has no partition {id}\nhint: choose {}", path.display(), ids.join(" or "))
+                message!("{} has no partition {id}", path.display()).hint(format!("choose {}", ids.join(" or ")))
             }
-            _ => anyhow!("{} is a SIF with no partition\nhint: bind a SquashFS or ext3 image", path.display()),
+            _ => message!("{} is a SIF with no partition", path.display()).hint("bind a SquashFS or ext3 image").into(),
         })?)
     }
 

@@ -18,7 +18,7 @@ mod warmup;
 use std::convert::Infallible;
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::stat::{Mode, umask};
 
@@ -26,7 +26,7 @@ use self::instance::Background;
 use self::ranks::{Meeting, NO_SINGLE_COPY};
 use self::volumes::Volumes;
 use crate::plan::{Plan, StartDirectory};
-use crate::report;
+use crate::report::{self, message};
 use crate::request::settings::Settings;
 use crate::serve::Cpu;
 
@@ -108,10 +108,10 @@ fn enter_start_directory(start: &StartDirectory) -> Result<()> {
     let enter = |path: &Path| std::env::set_current_dir(path);
     match start {
         StartDirectory::Chosen(chosen) => enter(chosen).map_err(|error| {
-            anyhow!(
-                "cannot start in {}: {error}\nhint: --cwd takes a directory inside the container; bind it first",
-                chosen.display()
-            )
+            message!("cannot start in {}", chosen.display())
+                .because(error)
+                .hint("--cwd takes a directory inside the container; bind it first")
+                .into()
         }),
         StartDirectory::Usual { wanted, .. } if wanted.iter().any(|path| enter(path).is_ok()) => Ok(()),
         StartDirectory::Usual { wanted, home } => {

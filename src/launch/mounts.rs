@@ -18,7 +18,8 @@ use super::volumes::Volumes;
 use crate::plan::layers::Writes;
 use crate::plan::mount::{Access, KernelFileSystem, Mount, Source};
 use crate::plan::{MARKER, Plan};
-use crate::{report, sys};
+use crate::report::{self, message};
+use crate::sys;
 
 pub fn apply(plan: &Plan, volumes: &Volumes) -> Result<()> {
     // Under `ulimit -f`, a generated file that is too large must be an error and not a death.
@@ -31,7 +32,7 @@ pub fn apply(plan: &Plan, volumes: &Volumes) -> Result<()> {
         let result = make(mount, &mut finder, volumes, is_root_throwaway)
             .with_context(|| format!("cannot mount {} ({})", mount.target.display(), mount.reason));
         match result {
-            Err(error) if mount.is_optional => report::warning(format_args!("{error:#}")),
+            Err(error) if mount.is_optional => report::warning(error),
             other => other?,
         }
     }
@@ -46,7 +47,7 @@ pub fn apply(plan: &Plan, volumes: &Volumes) -> Result<()> {
 fn make(mount: &Mount, finder: &mut Finder, volumes: &Volumes, is_root_throwaway: bool) -> Result<()> {
     let follows_last_link = !mount.covers_link && !matches!(mount.source, Source::Symlink { .. });
     let target = finder.find(&mount.target, follows_last_link)?;
-    ensure!(target.path() != Path::new(ROOT), "it leads to the image's root\nhint: choose another target");
+    ensure!(target.path() != Path::new(ROOT), message!("it leads to the image's root").hint("choose another target"));
     match &mount.source {
         Source::Host { path, access } => bind(&staging::on_host(path), &target, *access),
         Source::Data { index, directory, access } => {
@@ -111,9 +112,8 @@ fn mount_point(target: &Target, is_directory: bool) -> Result<PathBuf> {
     let kind = |is_directory| if is_directory { "a directory" } else { "a file" };
     ensure!(
         fs::symlink_metadata(&target.existing)?.is_dir() == is_directory,
-        "the source is {}, but the target is {}\nhint: choose a target of the same kind, or a new path",
-        kind(is_directory),
-        kind(!is_directory)
+        message!("the source is {}, but the target is {}", kind(is_directory), kind(!is_directory))
+            .hint("choose a target of the same kind, or a new path")
     );
     Ok(target.existing.clone())
 }

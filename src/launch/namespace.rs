@@ -1,33 +1,26 @@
 //! Creates namespaces, and gives up the capabilities that come with them.
 
 use anyhow::{Context, Result, anyhow};
-use caps::{CapSet, Capability};
+use caps::CapSet;
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
-use nix::unistd::{getegid, geteuid, sethostname};
+use nix::unistd::sethostname;
 
 use crate::host::namespaces::explain;
+use crate::report::message;
 use crate::request::launch::Isolation;
 use crate::sys;
 
 /// A caller that may mount already, such as root, keeps its user namespace and with it every user's files.
 pub fn needs_user_namespace(isolation: &Isolation) -> bool {
-    isolation.is_fakeroot || !caps::has_cap(None, CapSet::Effective, Capability::CAP_SYS_ADMIN).unwrap_or(false)
+    isolation.is_fakeroot || !sys::namespace::may_mount()
 }
 
 pub fn enter_user(isolation: &Isolation) -> Result<()> {
     if !needs_user_namespace(isolation) {
         return Ok(());
     }
-    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-    let map = |id: u32| format!("{} {id} 1\n", if isolation.is_fakeroot { 0 } else { id });
-    unshare(CloneFlags::CLONE_NEWUSER).map_err(explain)?;
-    // An unprivileged process may map its group only once it has given up `setgroups`.
-    for (file, content) in [("setgroups", "deny".to_owned()), ("uid_map", map(uid)), ("gid_map", map(gid))] {
-        let written = std::fs::write(format!("/proc/self/{file}"), content);
-        written.map_err(|error| explain(Errno::from_raw(error.raw_os_error().unwrap_or(libc::EPERM))))?;
-    }
-    Ok(())
+    sys::namespace::enter_user(isolation.is_fakeroot).map_err(explain)
 }
 
 pub fn unshare_mounts() -> Result<()> {
@@ -58,10 +51,9 @@ pub fn isolate(isolation: &Isolation) -> Result<()> {
 
 fn unshare_one(flag: CloneFlags, kind: &str) -> Result<()> {
     unshare(flag).map_err(|errno| match errno {
-        Errno::ENOSPC => anyhow!(
-            "cannot create a {kind} namespace: this node allows no more of them\n\
-             hint: ask an administrator to raise the sysctl user.max_{kind}_namespaces"
-        ),
+        Errno::ENOSPC => message!("cannot create a {kind} namespace: this node allows no more of them")
+            .hint(format!("ask an administrator to raise the sysctl user.max_{kind}_namespaces"))
+            .into(),
         Errno::EPERM | Errno::EACCES => explain(errno),
         _ => anyhow!("cannot create a {kind} namespace: {}", errno.desc()),
     })

@@ -116,8 +116,10 @@ pub fn make_read_only(target: &Path) -> Result<()> {
     }
     remount_read_only(target).context("cannot make it read-only")?;
     if target.is_dir() {
-        let table = std::fs::read(on_host("/proc/self/mountinfo".as_ref())).context("cannot list the mounts")?;
-        for below in mount_points(&table).filter(|point| point != target && point.starts_with(target)) {
+        let mounts = sys::namespace::mounts(&on_host("/proc/self".as_ref())).context("cannot list the mounts")?;
+        for below in
+            mounts.into_iter().map(|mounted| mounted.point).filter(|point| point != target && point.starts_with(target))
+        {
             // A mount that cannot be reached cannot be written either.
             match remount_read_only(&below) {
                 Ok(()) | Err(Errno::EACCES | Errno::ENOENT | Errno::EINVAL) => {}
@@ -138,29 +140,4 @@ fn remount_read_only(target: &Path) -> nix::Result<()> {
     let present = statvfs(target)?.flags();
     let kept: MsFlags = locked.into_iter().filter(|(flag, _)| present.contains(*flag)).map(|(_, flag)| flag).collect();
     mount(NONE, target, NONE, kept | MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)
-}
-
-/// The fifth field of each line of `mountinfo`, where awkward bytes stand as a backslash and three octal digits.
-fn mount_points(table: &[u8]) -> impl Iterator<Item = PathBuf> {
-    table.split(|&byte| byte == b'\n').filter_map(|line| {
-        let mut pieces = line.split(|&byte| byte == b' ').nth(4)?.split(|&byte| byte == b'\\');
-        let mut path = pieces.next()?.to_vec();
-        for piece in pieces {
-            let (digits, rest) = piece.split_at_checked(3)?;
-            path.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
-            path.extend(rest);
-        }
-        Some(<std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(path).into())
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn mount_points_are_unescaped() {
-        let table = b"1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 0:3 / /a\\040b\\134c rw - tmpfs none rw\n";
-        assert_eq!(mount_points(table).collect::<Vec<_>>(), [Path::new("/"), Path::new(r"/a b\c")]);
-    }
 }

@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Pid;
 
@@ -15,6 +15,7 @@ use crate::launch::overlay::{self, Lock, Upper, Writers};
 use crate::plan::Plan;
 use crate::plan::layers::Writes;
 use crate::plan::mount::Access;
+use crate::report::{Hint, message};
 use crate::request::settings::Settings;
 use crate::serve::{self, Cpu, Export, Reader, Server};
 
@@ -91,19 +92,14 @@ impl Volumes {
         let (pin, mut server) = (cpu.and_then(Cpu::pin), None);
         if count > 0 || rendezvous.is_some() {
             let started = Server::start(exports, settings, rendezvous, pin.as_ref());
-            server =
-                Some(started.map_err(|error| {
-                    anyhow!("{error:#}\nhint: it needs a process and a few threads; see `ulimit -u`")
-                })?);
+            server = Some(started.hint("it needs a process and a few threads; see `ulimit -u`")?);
         }
         let neighbour = cpu.zip(server.as_ref().map(|server| server.pid));
         staging::enter()?;
         if let Some(mut server) = server {
             for index in 0..count {
                 std::fs::create_dir(served(index))?;
-                server
-                    .mount(index, &served(index))
-                    .map_err(|error| anyhow!("{error:#}\nhint: --unsquash runs an image without FUSE"))?;
+                server.mount(index, &served(index)).hint("--unsquash runs an image without FUSE")?;
             }
             server.release()?;
         }
@@ -196,11 +192,9 @@ fn staged(directory: &Path) -> Result<PathBuf> {
 /// The kernel locks `noexec` on a bind, so nothing in such a directory could run.
 fn require_executable(staged: &Path) -> Result<()> {
     let Some(directory) = staging::as_on_host(staged) else { return Ok(()) };
-    ensure!(
-        !statvfs(&directory).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC)),
-        "{0} is on a file system that is mounted noexec\nhint: move it, or run the SIF that `gpurun build image.sif {0}` makes",
-        directory.display()
-    );
+    let is_noexec = statvfs(&directory).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC));
+    let hint = format!("move it, or run the SIF that `gpurun build image.sif {}` makes", directory.display());
+    ensure!(!is_noexec, message!("{} is on a file system that is mounted noexec", directory.display()).hint(hint));
     Ok(())
 }
 
@@ -217,8 +211,8 @@ fn layer_top(directory: &Path, volume: &Volume) -> Result<PathBuf> {
     let has_upper = upper.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
     ensure!(
         has_upper || !matches!(volume.storage, Storage::Ext(_)),
-        "the overlay {} has no upper directory\nhint: use it writable once, or make one with `gpurun overlay create`",
-        volume.path.display()
+        message!("the overlay {} has no upper directory", volume.path.display())
+            .hint("use it writable once, or make one with `gpurun overlay create`")
     );
     Ok(if has_upper && !matches!(volume.storage, Storage::Squashfs(_)) { upper } else { directory.to_owned() })
 }

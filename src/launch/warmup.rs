@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
@@ -88,9 +88,8 @@ pub struct Opened {
 
 impl Opened {
     fn new(path: &Path) -> Option<Opened> {
-        // Opening a device or a FIFO can block or have effects.
-        let size = path.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() > 0)?.len();
-        Some(Opened { file: File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?, size })
+        let (file, size) = crate::sys::file::open_regular(path).ok()?;
+        (size > 0).then_some(Opened { file, size })
     }
 
     /// Has the kernel ask for all of it, without waiting for the answers.

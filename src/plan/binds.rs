@@ -3,26 +3,26 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, access};
 
 use super::mount::{Access, Mount, Source};
 use super::tidy;
 use crate::format::tree::Kind;
 use crate::image::{self, Storage, Volume};
-use crate::report;
+use crate::report::{self, Message, message};
 use crate::request::bind::Bind;
 
 /// Resolving the path on the host also wakes an automounter.
 pub fn existing_source(path: &Path) -> Result<PathBuf> {
     std::fs::canonicalize(path).map_err(|error| match error.kind() {
         ErrorKind::NotFound => {
-            anyhow!("{} does not exist on this node\nhint: create it, or correct the path", path.display())
+            message!("{} does not exist on this node", path.display()).hint("create it, or correct the path").into()
         }
         ErrorKind::PermissionDenied => {
-            anyhow!("you may not enter a folder above {}\nhint: ask its owner for access", path.display())
+            message!("you may not enter a folder above {}", path.display()).hint("ask its owner for access").into()
         }
-        _ => anyhow!("{}: {error}", path.display()),
+        _ => message!("{}", path.display()).because(error).into(),
     })
 }
 
@@ -35,9 +35,10 @@ pub fn of_user(binds: &[Bind], data: &mut Vec<(Volume, Access)>) -> Result<Vec<M
         let target = tidy(&bind.absolute_target()?);
         if target == Path::new("/") {
             let source = bind.source.display();
-            report::warning(format_args!(
-                "the bind of {source} on / is skipped: it would hide the image\nhint: give it a target such as /host"
-            ));
+            report::warning(
+                message!("the bind of {source} on / is skipped: it would hide the image")
+                    .hint("give it a target such as /host"),
+            );
             continue;
         }
         let source = match bind.is_image() {
@@ -77,8 +78,7 @@ fn image_source(bind: &Bind, path: &Path, data: &mut Vec<(Volume, Access)>) -> R
     let kind = found.node.map(|node| tree.attributes(node)).transpose()?.map(|attributes| attributes.kind);
     ensure!(
         matches!(kind, Some(Kind::Directory | Kind::File)),
-        "the image holds no {}\nhint: image-src takes a path within the image, such as /",
-        wanted.display()
+        message!("the image holds no {}", wanted.display()).hint("image-src takes a path within the image, such as /")
     );
     let is_writable = matches!(volume.storage, Storage::Ext(_)) && access(path, AccessFlags::W_OK).is_ok();
     let access = if is_writable { access_of(bind) } else { Access::ReadOnly };
@@ -104,8 +104,7 @@ pub fn of_configuration(binds: &[(Bind, PathBuf)]) -> Vec<Mount> {
                 mounts.push(Mount::bind(path, target, access_of(bind), file.display().to_string()).optional())
             }
             Err(error) => {
-                let cause = error.to_string();
-                let cause = cause.lines().next().unwrap_or_default();
+                let cause = Message::from(error);
                 report::warning(format_args!("a bind in {} is skipped: {cause}", file.display()));
             }
         }

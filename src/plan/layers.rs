@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, access};
 
 use crate::image::{Image, Storage, Volume};
-use crate::report;
+use crate::report::{self, message};
 use crate::request::launch::LayerRequest;
 
 pub struct Layers {
@@ -44,13 +44,16 @@ impl Layers {
             overlays.extend(volumes);
         }
         if let [(first, _), (second, _), ..] = &writers[..] {
-            bail!("{first} and {second} are both writable, and only one layer can be\nhint: add :ro to an overlay");
+            bail!(
+                message!("{first} and {second} are both writable, and only one layer can be")
+                    .hint("add :ro to an overlay")
+            );
         }
         let writes = writers.pop().map_or(Writes::Nowhere, |(_, writes)| writes);
         if matches!(writes, Writes::Root) && !overlays.is_empty() {
             bail!(
-                "--writable cannot write to {} beneath an overlay\nhint: leave one of them out",
-                image.path.display()
+                message!("--writable cannot write to {} beneath an overlay", image.path.display())
+                    .hint("leave one of them out")
             );
         }
         Ok(Layers { root: image.root.clone(), overlays, writes })
@@ -68,9 +71,11 @@ fn writes_to_image(root: &Volume, embedded: &mut Vec<Volume>) -> Result<Writes> 
     }
     if matches!(root.storage, Storage::Squashfs(_)) {
         bail!(
-            "--writable cannot write to {}: it is a SquashFS image with no embedded overlay\n\
-             hint: use --writable-tmpfs or --overlay, or make a directory of it with `gpurun build --sandbox`",
-            root.path.display()
+            message!(
+                "--writable cannot write to {}: it is a SquashFS image with no embedded overlay",
+                root.path.display()
+            )
+            .hint("use --writable-tmpfs or --overlay, or make a directory of it with `gpurun build --sandbox`")
         );
     }
     Ok(Writes::Root)
@@ -80,10 +85,7 @@ fn may_write(volume: &Volume) -> bool {
     let refusal = access(&volume.path, AccessFlags::W_OK).err();
     if let Some(errno) = refusal {
         let path = volume.path.display();
-        report::warning(format_args!(
-            "the overlay {path} is used read-only: {}\nhint: add :ro to say so",
-            errno.desc()
-        ));
+        report::warning(message!("the overlay {path} is used read-only: {}", errno.desc()).hint("add :ro to say so"));
     }
     refusal.is_none()
 }

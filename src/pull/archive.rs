@@ -1,13 +1,13 @@
 //! Images on the disk in OCI's or Docker's form: a layout directory, or a tar archive that is read in place.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
+
 use std::io::{self, BufReader, Read};
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, Digest, ImageIndex};
 use serde::Deserialize;
 
@@ -20,6 +20,7 @@ use super::paths::split_name;
 use super::reference::Reference;
 use super::{Fetch, digest};
 use crate::format::region::Region;
+use crate::report::{Message, message};
 
 const INDEX: &str = "index.json";
 const DOCKER_MANIFEST: &str = "manifest.json";
@@ -66,8 +67,8 @@ impl Archive {
             ("docker-archive", self.read_docker_manifest(&members)?)
         } else {
             bail!(
-                "it has neither {INDEX} nor {DOCKER_MANIFEST}, so it holds no image\n\
-                 hint: write it with `docker save`; unpack what `docker export` wrote, and name the directory"
+                message!("it has neither {INDEX} nor {DOCKER_MANIFEST}, so it holds no image")
+                    .hint("write it with `docker save`; unpack what `docker export` wrote, and name the directory")
             );
         };
         let config = members.document(&config)?;
@@ -138,8 +139,11 @@ impl Archive {
                 images.retain(|(names, _, _)| names.iter().any(|name| name.ends_with(&tag)));
                 ensure!(
                     images.len() == 1,
-                    "it has {}\nhint: add one of these to its path, after a colon: {listed}",
-                    self.selector.as_ref().map_or("several images".into(), |name| format!("no image named {name}"))
+                    message!(
+                        "it has {}",
+                        self.selector.as_ref().map_or("several images".into(), |name| format!("no image named {name}"))
+                    )
+                    .hint(format!("add one of these to its path, after a colon: {listed}"))
                 );
             }
         }
@@ -178,9 +182,9 @@ impl Members {
         let mut reader = tarball::Reader::new(BufReader::with_capacity(4096, &*whole.file));
         io::Seek::rewind(&mut &*whole.file)?;
         let mut members = HashMap::new();
-        while let Some(entry) = reader.next_entry().map_err(|error| anyhow!("{error}\nhint: {SAVE_AGAIN}"))? {
+        while let Some(entry) = reader.next_entry().map_err(|error| Message::from(error).hint(SAVE_AGAIN))? {
             let (start, length) = reader.jump_over_content()?;
-            ensure!(start + length <= whole.length, "the tar archive is cut short\nhint: {SAVE_AGAIN}");
+            ensure!(start + length <= whole.length, message!("the tar archive is cut short").hint(SAVE_AGAIN));
             ensure!(members.len() < MAX_MEMBERS, "it has more than {MAX_MEMBERS} members, so it is no saved image");
             let Ok(name) = layers::clean(&entry.path) else { continue };
             let member = match entry.kind {
@@ -202,7 +206,7 @@ impl Members {
 
     fn region(&self, name: &str) -> Result<Region> {
         let cleaned = layers::clean(name.as_bytes()).with_context(|| name.to_owned())?;
-        let lacking = || anyhow!("it lacks {name}\nhint: {SAVE_AGAIN}");
+        let lacking = || message!("it lacks {name}").hint(SAVE_AGAIN).into();
         match self {
             Members::Directory(folder) => match open_regular(&folder.join(&*String::from_utf8_lossy(&cleaned))) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Err(lacking()),
@@ -225,7 +229,7 @@ impl Members {
     fn verified(&self, (name, expected): &Blob) -> Result<Region> {
         let region = self.region(name)?;
         let outcome = expected.iter().try_for_each(|expected| digest::verify_region(&region, expected));
-        outcome.map(|()| region).map_err(|error| anyhow!("{name} is damaged: {error}\nhint: {SAVE_AGAIN}"))
+        outcome.map(|()| region).map_err(|error| message!("{name} is damaged").because(error).hint(SAVE_AGAIN).into())
     }
 
     fn document(&self, blob: &Blob) -> Result<Vec<u8>> {
@@ -239,13 +243,13 @@ impl Members {
 const SAVE_AGAIN: &str = "save or copy the image again";
 
 pub fn open_regular(path: &Path) -> io::Result<Region> {
-    // Opening a FIFO would wait for a writer.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    let metadata = file.metadata()?;
-    if !metadata.is_file() {
-        return Err(io::Error::other("it is not a regular file\nhint: save the image in a file, and name that"));
-    }
-    Ok(Region { file: Arc::new(file), start: 0, length: metadata.len() })
+    let (file, length) = crate::sys::file::open_regular(path).map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => {
+            io::Error::other(Message::from(error).hint("save the image in a file, and name that"))
+        }
+        _ => error,
+    })?;
+    Ok(Region { file: Arc::new(file), start: 0, length })
 }
 
 /// Members are read out of order, which a compressed archive does not allow.
@@ -255,7 +259,7 @@ fn decompressed(whole: Region, fetch: &Fetch) -> Result<Region> {
     let copied = io::copy(&mut stream::decompress(RegionReader(whole))?, &mut target);
     copied.and_then(|_| io::Write::flush(&mut target)).map_err(|error| match error.raw_os_error() {
         Some(_) => plain.failure(&error),
-        None => anyhow!("cannot decompress it: {error}\nhint: {SAVE_AGAIN}"),
+        None => message!("cannot decompress it").because(error).hint(SAVE_AGAIN).into(),
     })?;
     Ok(plain.region()?)
 }

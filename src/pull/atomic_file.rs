@@ -11,12 +11,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use tempfile::TempPath;
 
 use crate::format::region::Region;
+use crate::report::{Message, message};
 
 /// Starts the names of files and folders that are not complete.
 pub const PARTIAL: &str = ".gpurun-partial-";
@@ -113,23 +114,24 @@ pub fn folder_of(path: &Path) -> &Path {
 }
 
 pub fn already_exists(path: &Path) -> Error {
-    anyhow!("{} already exists\nhint: pass --force to replace it", path.display())
+    message!("{} already exists", path.display()).hint("pass --force to replace it").into()
 }
 
 pub fn unwritable(folder: &Path, error: &io::Error) -> Error {
     let Some(errno) = error.raw_os_error().map(Errno::from_raw) else {
-        return anyhow!("cannot write in {}: {error}", folder.display());
+        return message!("cannot write in {}", folder.display()).because(error).into();
     };
     let remedy = match errno {
         Errno::ENOSPC | Errno::EDQUOT => {
-            "\nhint: make room there, or use another disk; GPURUN_CACHEDIR moves the cache, and --tmpdir temporary files"
+            Some("make room there, or use another disk; GPURUN_CACHEDIR moves the cache, and --tmpdir temporary files")
         }
-        Errno::EFBIG => "\nhint: raise the limit that `ulimit -f` shows",
-        Errno::ENOENT => "\nhint: create that folder first",
-        Errno::EACCES | Errno::EROFS => "\nhint: choose a folder that you can write to",
-        _ => "",
+        Errno::EFBIG => Some("raise the limit that `ulimit -f` shows"),
+        Errno::ENOENT => Some("create that folder first"),
+        Errno::EACCES | Errno::EROFS => Some("choose a folder that you can write to"),
+        _ => None,
     };
-    anyhow!("cannot write in {}: {}{remedy}", folder.display(), errno.desc().to_lowercase())
+    let failure = message!("cannot write in {}: {}", folder.display(), errno.desc().to_lowercase());
+    remedy.into_iter().fold(failure, Message::hint).into()
 }
 
 fn own_link(file: &File) -> PathBuf {

@@ -14,7 +14,7 @@ use serde_json::{Map, Value, json};
 use super::atomic_file;
 use super::reference::{DOCKER_HUB, registry_name};
 use crate::format::text;
-use crate::report;
+use crate::report::{self, Hint};
 use crate::request::settings::folders;
 use crate::request::{FetchRequest, variables};
 
@@ -103,7 +103,7 @@ pub fn stored(registry: &str, request: &FetchRequest) -> Result<Option<Credentia
         match look_up(file, registry) {
             Ok(None) => {}
             Ok(found) => return Ok(found),
-            Err(error) => report::warning(format_args!("{error:#}")),
+            Err(error) => report::warning(error),
         }
     }
     Ok(None)
@@ -175,7 +175,7 @@ pub struct Logins {
 
 impl Logins {
     pub fn open(flag: Option<&Path>) -> Result<Logins> {
-        let path = chosen_file(flag).or_else(own_file).context("you have no home folder\nhint: pass --authfile")?;
+        let path = chosen_file(flag).or_else(own_file).context("you have no home folder").hint("pass --authfile")?;
         let mut document = if path.exists() { read(&path)? } else { Map::new() };
         let entries = match document.remove("auths") {
             Some(Value::Object(entries)) => entries,

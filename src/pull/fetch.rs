@@ -9,7 +9,7 @@ use super::atomic_file::AtomicFile;
 use super::cache::Cache;
 use super::credentials::{self, Credential};
 use super::oci::Platform;
-use crate::report;
+use crate::report::{self, message};
 use crate::request::settings::Settings;
 use crate::request::{FetchRequest, variables};
 
@@ -45,7 +45,7 @@ impl<'a> Fetch<'a> {
 
     /// A cache that cannot be used costs time, and does not stop the job.
     pub fn cache(&self) -> Option<&Cache> {
-        let open = || Cache::open().map_err(|error| report::warning(format_args!("going without a cache: {error:#}")));
+        let open = || Cache::open().map_err(|error| report::warning(message!("going without a cache").because(error)));
         self.cache.get_or_init(|| self.uses_cache.then(open)?.ok()).as_ref()
     }
 

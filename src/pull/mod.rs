@@ -6,7 +6,7 @@
 mod archive;
 mod atomic_file;
 pub mod cache;
-pub mod child;
+
 mod convert;
 mod converted;
 pub mod credentials;
@@ -20,8 +20,8 @@ pub mod reference;
 mod remote;
 mod source;
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::OsStr;
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -37,11 +37,14 @@ pub use self::source::Source;
 use crate::format::squashfs::write::{Compression, Packing};
 use crate::image::Image;
 use crate::image::content::Content;
+use crate::report::Message;
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
+use crate::sys::{child, namespace};
 
 /// Images are executable: their first line names `run-singularity`.
 const IMAGE_MODE: u32 = 0o755;
+const TASK: &str = "prepare the image";
 
 /// A local image that `Image::open` can read. A temporary one is deleted when this is dropped, so open it first.
 struct Located {
@@ -79,14 +82,13 @@ fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Res
     if let Some(path) = entry.as_ref().and_then(|entry| entry.trusted_image()) {
         return Ok(Located { path, is_temporary: false });
     }
-    let mut answer = child::run(|| {
+    let (path, is_temporary) = child::run(TASK, || {
         let cached = entry.map_or(Ok(None), |entry| entry.obtain(Purpose::Launch))?;
         let is_temporary = cached.is_none();
         let path = cached.map_or_else(|| make_temporary(&source, fetch), Ok)?;
-        Ok([path.into_os_string().into_vec(), vec![is_temporary.into()]].concat())
+        Ok((path.into_os_string(), is_temporary))
     })?;
-    let is_temporary = answer.pop() == Some(true.into());
-    Ok(Located { path: OsString::from_vec(answer).into(), is_temporary })
+    Ok(Located { path: path.into(), is_temporary })
 }
 
 fn make_temporary(source: &Source, fetch: &Fetch) -> Result<PathBuf> {
@@ -109,15 +111,20 @@ pub fn build(source: &OsStr, output: &Output, request: &FetchRequest, settings: 
     let source = Source::parse(source)?;
     output.check()?;
     let fetch = &Fetch::new(request, settings)?;
-    let write = || write_output(&source, output, fetch).map(|()| Vec::new());
-    match child::run(write) {
-        Err(error) if child::is_denied(&error) && matches!(&source, Source::Plain(path) if path.is_dir()) => {
-            // Trees hold files that not even their owner may read, such as Red Hat's /etc/shadow.
-            child::run(|| child::override_own_permissions().map_err(|_| error).and_then(|()| write()))
+    let is_directory = matches!(&source, Source::Plain(path) if path.is_dir());
+    let is_denial = |error: &std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied;
+    let denial = child::run(TASK, || match write_output(&source, output, fetch) {
+        Err(error) if is_directory && error.chain().any(|cause| cause.downcast_ref().is_some_and(is_denial)) => {
+            Ok(Some(Message::from(error)))
         }
-        outcome => outcome,
-    }
-    .map(drop)
+        outcome => outcome.map(|()| None),
+    })?;
+    let Some(denial) = denial else { return Ok(()) };
+    // Trees hold files that not even their owner may read, such as Red Hat's /etc/shadow.
+    child::run(TASK, || {
+        namespace::enter_user(false).map_err(|_| denial)?;
+        write_output(&source, output, fetch)
+    })
 }
 
 fn write_output(source: &Source, output: &Output, fetch: &Fetch) -> Result<()> {

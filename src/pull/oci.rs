@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::digest;
 use crate::image::architecture;
-use crate::report;
+use crate::report::{self, message};
 
 /// The largest index, manifest or configuration. Registries refuse manifests over 4 MiB.
 pub const MAX_DOCUMENT_SIZE: u64 = 16 << 20;
@@ -75,7 +75,10 @@ impl Platform {
         let Some(actual) = configuration.architecture().filter(|&actual| actual != self.architecture) else {
             return Ok(());
         };
-        ensure!(!self.is_chosen, "it is for {actual} alone, not for {self}\nhint: look for a tag that has {self}");
+        ensure!(
+            !self.is_chosen,
+            message!("it is for {actual} alone, not for {self}").hint(format!("look for a tag that has {self}"))
+        );
         report::warning(format_args!("the image is for {actual} alone, and this node is {self}"));
         Ok(())
     }
@@ -104,8 +107,8 @@ pub fn find_manifest(
         let outline: Outline = parse(&document, "manifest")?;
         ensure!(
             outline.schema_version == 2,
-            "its manifest has Docker's retired schema {}\nhint: convert it with `skopeo copy --format v2s2`",
-            outline.schema_version
+            message!("its manifest has Docker's retired schema {}", outline.schema_version)
+                .hint("convert it with `skopeo copy --format v2s2`")
         );
         if outline.manifests.is_none() {
             let manifest: ImageManifest = parse(&document, "manifest")?;
@@ -127,7 +130,9 @@ pub fn choose<'a>(entries: &'a [Descriptor], platform: &Platform) -> Result<&'a 
         });
         match offered.collect::<Vec<_>>().join(", ") {
             offered if offered.is_empty() => anyhow!("its index lists no image"),
-            offered => anyhow!("it has no image for linux/{platform}\nhint: it has {offered}; --arch chooses one"),
+            offered => message!("it has no image for linux/{platform}")
+                .hint(format!("it has {offered}; --arch chooses one"))
+                .into(),
         }
     })
 }
@@ -154,12 +159,13 @@ pub fn require_tar_layers(manifest: &ImageManifest) -> Result<()> {
     for media_type in manifest.layers().iter().map(|layer| layer.media_type().to_string()) {
         ensure!(
             !media_type.ends_with("+encrypted"),
-            "it is encrypted\nhint: decrypt it with `skopeo copy --decryption-key KEY SOURCE oci:DIR`, and use oci:DIR"
+            message!("it is encrypted")
+                .hint("decrypt it with `skopeo copy --decryption-key KEY SOURCE oci:DIR`, and use oci:DIR")
         );
         ensure!(
             !media_type.ends_with("squashfs") && !media_type.ends_with("ext3"),
-            "its layers are file systems, as in an OCI-SIF\n\
-             hint: fetch it with SingularityCE's `singularity pull --oci`; gpurun runs the file that this writes"
+            message!("its layers are file systems, as in an OCI-SIF")
+                .hint("fetch it with SingularityCE's `singularity pull --oci`; gpurun runs the file that this writes")
         );
         ensure!(media_type.contains("tar"), "it is not a container image: a layer has the type {media_type}");
     }

@@ -10,6 +10,7 @@ use super::IMAGE_MODE;
 use super::atomic_file::{self, AtomicFile, Existing, PARTIAL, folder_of};
 use super::convert::Conversion;
 use crate::image::{self, Image};
+use crate::report::message;
 use crate::report::progress::Task;
 
 #[derive(Clone, Debug, Default)]
@@ -33,7 +34,10 @@ impl Output {
     /// Refuses, before any work is done, a path that cannot be written or must not be replaced.
     pub fn check(&self) -> Result<()> {
         let shown = self.path.display();
-        ensure!(self.path.file_name().is_some(), "{shown:?} names no new image\nhint: give a name such as image.sif");
+        ensure!(
+            self.path.file_name().is_some(),
+            message!("{shown:?} names no new image").hint("give a name such as image.sif")
+        );
         nix::unistd::access(self.folder(), nix::unistd::AccessFlags::W_OK)
             .map_err(|errno| atomic_file::unwritable(self.folder(), &errno.into()))?;
         let Ok(existing) = self.path.symlink_metadata() else { return Ok(()) };
@@ -44,7 +48,7 @@ impl Output {
         let is_image = existing.is_file() || existing.is_symlink() || self.path.join(".singularity.d").is_dir();
         ensure!(
             is_image,
-            "{shown} exists, and is neither a file nor a sandbox\nhint: choose another name, or remove it"
+            message!("{shown} exists, and is neither a file nor a sandbox").hint("choose another name, or remove it")
         );
         if self.overwrite { Ok(()) } else { Err(atomic_file::already_exists(&self.path)) }
     }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use ureq::http::Uri;
 
 use super::archive::{self, Archive};
@@ -18,6 +18,7 @@ use super::remote::retry::Patience;
 use super::remote::{pull, url, web};
 use super::{Converted, Fetch, IMAGE_MODE};
 use crate::image::{self, Image};
+use crate::report::{Message, message};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -45,12 +46,13 @@ impl Source {
             let shown = name.rsplit_once('@').filter(|(_, rest)| rest.contains('/')).map_or(&*name, |(_, rest)| rest);
             let reference = Reference::parse(&name).map_err(|error| {
                 let cause = if shown == name { error.to_string() } else { "it cannot hold credentials".into() };
-                anyhow!("{scheme}://{shown}: {cause}\nhint: write {scheme}://[HOST/]NAME[:TAG] or NAME@sha256:DIGEST")
+                message!("{scheme}://{shown}: {cause}")
+                    .hint(format!("write {scheme}://[HOST/]NAME[:TAG] or NAME@sha256:DIGEST"))
             })?;
             Ok(Source::Registry { scheme, reference })
         };
         let refuse =
-            |what: &str, remedy: &str| bail!("{}: gpurun does not read {what}\nhint: {remedy}", text.display());
+            |what: &str, remedy: &str| bail!(message!("{}: gpurun does not read {what}", text.display()).hint(remedy));
         let through_apptainer = "fetch it once with `apptainer pull` and name that file, or use docker:// or oras://";
         match scheme {
             b"docker" if has_slashes => registry("docker"),
@@ -105,7 +107,7 @@ impl Source {
                 }
             },
             Source::Web(url) => Path::new(url.path()).file_name().map(OsStr::to_owned).ok_or_else(|| {
-                anyhow!("{self} ends in no file name\nhint: name the file: gpurun pull image.sif ADDRESS")
+                message!("{self} ends in no file name").hint("name the file: gpurun pull image.sif ADDRESS").into()
             }),
             Source::Archive(archive) => named(&archive.path, archive.selector.as_deref().unwrap_or("latest")),
             Source::OciSif(path) | Source::Plain(path) => named(path, "latest"),
@@ -200,9 +202,8 @@ fn with_selector(text: &[u8], prefers_oci: bool) -> Result<Source> {
         }
     }
     let path = Path::new(OsStr::from_bytes(text));
-    let cause = path.metadata().err().map_or(String::new(), |error| error.kind().to_string());
-    let cause = cause.replace("entity not found", "no such file or directory");
-    bail!("cannot open {}: {cause}\nhint: check the path, and that this node has it", path.display())
+    let cause = path.metadata().err().map(Message::from).unwrap_or_default().text.to_lowercase();
+    bail!(message!("cannot open {}: {cause}", path.display()).hint("check the path, and that this node has it"))
 }
 
 #[cfg(test)]

@@ -4,7 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::report::message;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Bind {
@@ -24,7 +26,7 @@ impl Bind {
     pub fn parse_list(list: &OsStr) -> Result<Vec<Bind>> {
         parse_list(list.as_bytes()).map_err(|error| {
             let form = "write SOURCE[:TARGET[:ro]], with a backslash before a comma or colon that is part of a path";
-            anyhow!("bad bind {}: {error}\nhint: {form}", list.display())
+            message!("bad bind {}", list.display()).because(error).hint(form).into()
         })
     }
 
@@ -32,7 +34,10 @@ impl Bind {
     pub fn parse_mounts(lines: &OsStr) -> Result<Vec<Bind>> {
         let mut reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(lines.as_bytes());
         reader.byte_records().map(|record| parse_mount(&record?)).collect::<Result<_>>().map_err(|error| {
-            anyhow!("bad mount {}: {error}\nhint: write type=bind,source=PATH,destination=PATH[,ro]", lines.display())
+            message!("bad mount {}", lines.display())
+                .because(error)
+                .hint("write type=bind,source=PATH,destination=PATH[,ro]")
+                .into()
         })
     }
 

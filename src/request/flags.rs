@@ -19,7 +19,7 @@ pub enum Support {
     /// Ignored, with a warning that no limit is applied.
     Limit,
     /// With the cause and the remedy.
-    Refused(&'static str),
+    Refused(&'static str, &'static str),
 }
 
 #[derive(Debug)]
@@ -45,11 +45,11 @@ const fn flag(
     Flag { name, short: if short == ' ' { None } else { Some(short) }, takes, variables, support }
 }
 
-const NEEDS_PRIVILEGE: Support = Refused("it needs privilege, and gpurun has none\nhint: leave it out");
+const NEEDS_PRIVILEGE: Support = Refused("it needs privilege, and gpurun has none", "leave it out");
 const NEEDS_NETWORK_PRIVILEGE: Support =
-    Refused("it needs privilege, and gpurun has none\nhint: use the host's network, or --net --network none");
+    Refused("it needs privilege, and gpurun has none", "use the host's network, or --net --network none");
 const NEEDS_ENCRYPTION: Support =
-    Refused("gpurun cannot open encrypted images\nhint: build the image again without encryption");
+    Refused("gpurun cannot open encrypted images", "build the image again without encryption");
 
 /// The flags under their headings in the help.
 #[rustfmt::skip]
@@ -136,11 +136,11 @@ pub const SECTIONS: &[(&str, &[Flag])] = &[
         flag("keep-privs", ' ', Nothing, &["KEEP_PRIVS"], NEEDS_PRIVILEGE),
         flag("allow-setuid", ' ', Nothing, &["ALLOW_SETUID"], NEEDS_PRIVILEGE),
         flag("apply-cgroups", ' ', One("FILE"), &["APPLY_CGROUPS"], NEEDS_PRIVILEGE),
-        flag("security", ' ', Many("OPTIONS"), &["SECURITY"], Refused("gpurun cannot apply the restriction, and will not drop it silently\nhint: leave it out if the job is safe without it")),
+        flag("security", ' ', Many("OPTIONS"), &["SECURITY"], Refused("gpurun cannot apply the restriction, and will not drop it silently", "leave it out if the job is safe without it")),
         flag("passphrase", ' ', Nothing, &["ENCRYPTION_PASSPHRASE"], NEEDS_ENCRYPTION),
         flag("pem-path", ' ', One("FILE"), &["ENCRYPTION_PEM_PATH"], NEEDS_ENCRYPTION),
-        flag("fusemount", ' ', Many("SPEC"), &["FUSESPEC"], Refused("gpurun does not start other FUSE programs\nhint: mount it on the host, and use --bind")),
-        flag("oci", ' ', Nothing, &[], Refused("gpurun has no separate OCI mode\nhint: leave it out, or use --compat for Docker's defaults")),
+        flag("fusemount", ' ', Many("SPEC"), &["FUSESPEC"], Refused("gpurun does not start other FUSE programs", "mount it on the host, and use --bind")),
+        flag("oci", ' ', Nothing, &[], Refused("gpurun has no separate OCI mode", "leave it out, or use --compat for Docker's defaults")),
     ]),
 ];
 

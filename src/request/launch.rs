@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::bind::Bind;
 use super::options::Options;
 use super::{Action, CudaCheck, EnvironmentRequest, FetchRequest, GpuRequest, Persona};
-use crate::report;
+use crate::report::{self, Hint, message};
 
 #[derive(Debug)]
 pub struct Request {
@@ -145,12 +145,11 @@ fn home(value: &OsStr) -> Result<Bind> {
     let mut paths = value.as_bytes().splitn(2, |&byte| byte == b':').map(|path| PathBuf::from(OsStr::from_bytes(path)));
     let source = paths.next().filter(|source| !source.as_os_str().is_empty());
     let source =
-        source.with_context(|| format!("--home {} has no source\nhint: write SOURCE[:TARGET]", value.display()))?;
+        source.with_context(|| format!("--home {} has no source", value.display())).hint("write SOURCE[:TARGET]")?;
     let target = paths.next();
     ensure!(
         target.as_ref().is_none_or(|target| target.is_absolute()),
-        "the target of --home {} is not an absolute path\nhint: write SOURCE[:TARGET]",
-        value.display()
+        message!("the target of --home {} is not an absolute path", value.display()).hint("write SOURCE[:TARGET]")
     );
     Ok(Bind { source, target, ..Bind::default() })
 }
@@ -167,16 +166,18 @@ fn isolation(options: &Options, compat: bool, contain_all: bool) -> Result<Isola
         (Some("none"), _) => true,
         (None, false) => false,
         (name, _) => bail!(
-            "the network {} is not supported: it needs privilege, and gpurun has none\n\
-             hint: leave --net out to use the host's network, or use --net --network none for loopback alone",
-            name.unwrap_or("bridge, which --net implies,")
+            message!(
+                "the network {} is not supported: it needs privilege, and gpurun has none",
+                name.unwrap_or("bridge, which --net implies,")
+            )
+            .hint("leave --net out to use the host's network, or use --net --network none for loopback alone")
         ),
     };
     let hostname = options.text("hostname");
     if let Some(name) = &hostname {
         ensure!(
             name.len() <= 64 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)),
-            "--hostname {name} is not a host name\nhint: use up to 64 letters, digits, dots and hyphens"
+            message!("--hostname {name} is not a host name").hint("use up to 64 letters, digits, dots and hyphens")
         );
     }
     Ok(Isolation {
@@ -203,7 +204,7 @@ fn gpu(persona: Persona, action: &Action, binds: &[Bind], options: &Options) -> 
         None | Some("warn") => CudaCheck::Warn,
         Some("off") => CudaCheck::Off,
         Some(other) => {
-            return Err(report::Exit::usage(format_args!("--cuda-check takes enforce, warn or off, not {other}")));
+            return Err(report::message!("--cuda-check takes enforce, warn or off, not {other}").usage());
         }
     };
     Ok(GpuRequest {

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 
 use super::flags::{self, Flag, Support, Takes};
 use super::variables;
-use crate::report;
+use crate::report::{self, message};
 
 /// Values by flag name. A switch holds `true` or `false`.
 pub type Given = BTreeMap<&'static str, Vec<OsString>>;
@@ -46,7 +46,9 @@ impl Options {
             let is_used = flag.takes != Takes::Nothing || values.last().is_some_and(|value| value == "true");
             let spelling = if origin == Origin::Variable { names.join(", ") } else { format!("--{}", flag.name) };
             match flag.support {
-                Support::Refused(why) if is_used => bail!("{spelling} is not supported: {why}"),
+                Support::Refused(why, hint) if is_used => {
+                    bail!(message!("{spelling} is not supported: {why}").hint(hint))
+                }
                 Support::Limit if is_used && !limits.contains(&spelling) => limits.push(spelling),
                 _ => {}
             }

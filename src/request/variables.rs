@@ -4,6 +4,8 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
+use crate::report::message;
+
 /// Strongest first.
 pub const PREFIXES: [&str; 3] = ["GPURUN_", "APPTAINER_", "SINGULARITY_"];
 
@@ -23,7 +25,7 @@ pub fn switch(name: &str) -> Result<Option<bool>> {
     let Some((variable, value)) = find(name) else { return Ok(None) };
     match value.to_str().and_then(parse_switch) {
         Some(switch) => Ok(Some(switch)),
-        None => bail!("{variable}={} is neither true nor false\nhint: set it to 1 or 0", value.display()),
+        None => bail!(message!("{variable}={} is neither true nor false", value.display()).hint("set it to 1 or 0")),
     }
 }
 

@@ -10,7 +10,7 @@ use std::path::Path;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::Pid;
 
-use crate::report::{self, Level};
+use crate::report::{self, Level, message};
 use crate::sys::process::{copy_descriptor, open_pidfd};
 
 /// How long a full pipe may hold up the answer, in milliseconds.
@@ -23,7 +23,7 @@ pub fn deliver(asker: u32, image: &Path, error: &io::Error) -> io::Result<()> {
         }
         _ => "check the file system that holds the image",
     };
-    let text = format!("cannot read the image {}: {error}\nhint: {hint}", image.display());
+    let text = message!("cannot read the image {}", image.display()).because(error).hint(hint);
     let mut stderr = borrow_stderr(asker)?;
     if poll(&mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)], PATIENCE)? == 0 {
         return Err(io::ErrorKind::TimedOut.into());

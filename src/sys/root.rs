@@ -4,19 +4,6 @@ use std::io;
 
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use nix::errno::Errno;
-use nix::sched::{CloneFlags, unshare};
-use nix::unistd::{getegid, geteuid};
-
-/// Becomes root of a new user namespace, with every right over the user's own files. Real root stays as it is.
-pub fn enter_namespace() -> io::Result<()> {
-    let (uid, gid) = (geteuid(), getegid());
-    if uid.is_root() {
-        return Ok(());
-    }
-    unshare(CloneFlags::CLONE_NEWUSER)?;
-    let settings = [("setgroups", "deny".into()), ("uid_map", format!("0 {uid} 1")), ("gid_map", format!("0 {gid} 1"))];
-    settings.into_iter().try_for_each(|(file, text)| std::fs::write(format!("/proc/self/{file}"), text))
-}
 
 /// The kernel's `AUDIT_ARCH` value for this program: its ELF machine, 64 bits, little-endian.
 const ARCHITECTURE: u32 = 0xc000_0000

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use crate::build;
 use crate::format::squashfs::write::Compression;
 use crate::image::architecture;
 use crate::pull::{self, Conversion, Output};
+use crate::report::{self, message};
 use crate::request::settings::Settings;
 use crate::request::{FetchRequest, variables};
-use crate::{build, report};
 
 /// Build a SIF or a sandbox directory
 ///
@@ -83,7 +84,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
     let has_key = ["ENCRYPTION_PASSPHRASE", "ENCRYPTION_PEM_PATH"].into_iter().any(|it| variables::value(it).is_some());
     ensure!(
         !(arguments.encrypt || arguments.pem_path.is_some() || has_key),
-        "gpurun does not write encrypted images\nhint: use `apptainer build --encrypt`, or protect the file with `chmod 600`"
+        message!("gpurun does not write encrypted images")
+            .hint("use `apptainer build --encrypt`, or protect the file with `chmod 600`")
     );
     let mut output = arguments.image.output(arguments.output, arguments.sandbox)?;
     output.conversion.fixes_permissions = arguments.fix_perms || is_on("FIXPERMS")?;

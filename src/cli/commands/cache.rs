@@ -10,7 +10,7 @@ use indicatif::{HumanBytes, HumanDuration};
 
 use crate::pull::cache::inventory::{self, Item, Type};
 use crate::pull::credentials::ask;
-use crate::report;
+use crate::report::{self, message};
 use crate::request::settings::{Settings, folders};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -106,7 +106,7 @@ fn total<'a>(items: impl Iterator<Item = &'a Item>) -> String {
 fn is_confirmed(items: &[Item]) -> Result<bool> {
     let answer = ask(&format!("Remove {}? [y/N] ", total(items.iter())), true)?;
     let is_answered = !answer.is_empty() || std::io::stdin().is_terminal();
-    ensure!(is_answered, "nothing was removed, since there is no terminal to ask on\nhint: pass --force");
+    ensure!(is_answered, message!("nothing was removed, since there is no terminal to ask on").hint("pass --force"));
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 

@@ -7,9 +7,10 @@ use anyhow::Result;
 use serde_json::Value;
 
 use crate::image::metadata::Metadata;
+use crate::pull;
+use crate::report::{self, message};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
-use crate::{pull, report};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -86,7 +87,7 @@ impl Arguments {
             Some(name) => {
                 let chosen = apps.remove(name).map(|app| (name.clone(), self.parts(app)));
                 if chosen.is_none() {
-                    report::warning(format_args!("the image has no app {name}\nhint: --list-apps names its apps"));
+                    report::warning(message!("the image has no app {name}").hint("--list-apps names its apps"));
                 }
                 apps.retain(|_, _| self.list_apps);
                 apps.extend(chosen);

@@ -13,7 +13,7 @@ use crate::launch::environment::Recipe;
 use crate::launch::instance;
 use crate::launch::instance::records::{Record, Records};
 use crate::plan::StartDirectory;
-use crate::report::{self, Exit, printable};
+use crate::report::{self, message, printable};
 use crate::request::launch::Request;
 use crate::request::settings::Settings;
 use crate::sys::process::send_signal;
@@ -88,11 +88,11 @@ pub fn start(mut request: Request, start: Start, settings: &Settings) -> Result<
 pub fn join(name: &str, mut request: Request) -> Result<u8> {
     let record = Records::open()?.find(name)?;
     if !request.layers.overlays.is_empty() {
-        bail!("a running instance takes no more overlays\nhint: give --overlay to `instance start`");
+        bail!(message!("a running instance takes no more overlays").hint("give --overlay to `instance start`"));
     }
     let container = record.container();
     if request.gpu.covered.iter().any(|target| !container.binds.contains(target)) {
-        report::warning("binds are ignored in a running instance\nhint: give them to `instance start`");
+        report::warning(message!("binds are ignored in a running instance").hint("give them to `instance start`"));
     }
     request.files.is_contained |= record.is_contained;
     let start = StartDirectory::new(&request.files, &container.home);
@@ -136,7 +136,7 @@ pub fn stop(arguments: Stop) -> Result<u8> {
     let records = Records::open()?;
     let instances = matching(&records, arguments.name.as_deref().filter(|_| !arguments.all))?;
     if instances.is_empty() {
-        return Err(Exit::usage("no instance found\nhint: `gpurun instance list` shows those on this node"));
+        return Err(message!("no instance found").hint("`gpurun instance list` shows those on this node").usage());
     }
     for record in &instances {
         report::note(format_args!("stopping the instance {} (process {})", record.name, record.init.pid));
@@ -156,7 +156,7 @@ pub fn stop(arguments: Stop) -> Result<u8> {
 }
 
 fn matching(records: &Records, pattern: Option<&str>) -> Result<Vec<Record>> {
-    let pattern = glob::Pattern::new(pattern.unwrap_or("*")).map_err(Exit::usage)?;
+    let pattern = glob::Pattern::new(pattern.unwrap_or("*")).map_err(|error| message!("{error}").usage())?;
     Ok(records.list()?.into_iter().filter(|record| pattern.matches(&record.name)).collect())
 }
 

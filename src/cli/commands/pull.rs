@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::build::ImageFlags;
 use crate::pull::{self, Source};
-use crate::report::{self, Exit};
+use crate::report::{self, message};
 use crate::request::settings::Settings;
 use crate::request::{FetchRequest, variables};
 
@@ -44,12 +44,13 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
     let (file, reference) = match &arguments.words[..] {
         [reference] => (None, reference),
         [file, reference] => (Some(PathBuf::from(file)), reference),
-        _ => return Err(Exit::usage("pull takes one source, and at most one file before it")),
+        _ => return Err(message!("pull takes one source, and at most one file before it").usage()),
     };
     let source = Source::parse(reference)?;
     anyhow::ensure!(
         !matches!(&source, Source::Plain(path) if !path.exists()),
-        "{source} is no address and no file\nhint: for an image in a registry, write docker://{source}"
+        message!("{source} is no address and no file")
+            .hint(format!("for an image in a registry, write docker://{source}"))
     );
     let chosen = arguments.name.or(file).or_else(|| variables::value("PULL_NAME").map(PathBuf::from));
     let mut path = chosen.map_or_else(|| source.default_name().map(PathBuf::from), Ok)?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use crate::pull::credentials::{Credential, Logins, Secret, ask};
 use crate::pull::reference::registry_name;
 use crate::pull::{self, Fetch};
-use crate::report;
+use crate::report::{self, message};
 use crate::request::settings::Settings;
 use crate::request::{FetchRequest, variables};
 
@@ -77,8 +77,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
             let registry = registry_name(&registry)?;
             ensure!(
                 logins.remove(&registry),
-                "{} has no credentials for {registry}\nhint: `gpurun registry list` shows those that it has",
-                path.display()
+                message!("{} has no credentials for {registry}", path.display())
+                    .hint("`gpurun registry list` shows those that it has")
             );
             logins.save()?;
             report::note(format_args!("logged out of {registry}"));
@@ -102,7 +102,7 @@ fn log_in(login: Login, logins: &mut Logins, settings: &Settings) -> Result<Stri
     let password = given.map_or_else(|| ask("Password or token: ", false), Ok)?;
     ensure!(
         !user.is_empty() && !password.is_empty(),
-        "a login needs a user name and a password\nhint: pass --username NAME --password-stdin"
+        message!("a login needs a user name and a password").hint("pass --username NAME --password-stdin")
     );
     logins.add(&registry, &user, &password)?;
     let no_https = login.no_https || login.registry.starts_with("http://");

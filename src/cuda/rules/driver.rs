@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use super::catalogue::{self, RELEASES};
 use crate::format::fatbin::Version;
+use crate::report::{Message, message};
 
 /// No driver for CUDA has a lower number, and every CUDA release has.
 const OLDEST_BRANCH: u32 = 100;
@@ -51,19 +52,20 @@ impl DriverVersion {
 }
 
 impl FromStr for DriverVersion {
-    type Err = String;
+    type Err = Message;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Message> {
         let text = text.trim().trim_start_matches(['r', 'R']);
         let is_number = |field: &str| field.bytes().all(|byte| byte.is_ascii_digit());
         let fields: Option<Vec<u32>> =
             text.split('.').map(|field| field.parse().ok().filter(|_| is_number(field))).collect();
         match fields.filter(|fields| fields.len() <= 4) {
             Some(fields) if fields[0] >= OLDEST_BRANCH => Ok(DriverVersion { fields, text: text.to_owned() }),
-            Some(_) => Err(format!(
-                "{text} looks like a CUDA version, not a driver's\nhint: give what nvidia-smi calls Driver Version, such as 550.54.15"
-            )),
-            None => Err(format!("'{text}' is no driver version\nhint: write it as nvidia-smi does, such as 550.54.15")),
+            Some(_) => Err(message!("{text} looks like a CUDA version, not a driver's")
+                .hint("give what nvidia-smi calls Driver Version, such as 550.54.15")),
+            None => {
+                Err(message!("'{text}' is no driver version").hint("write it as nvidia-smi does, such as 550.54.15"))
+            }
         }
     }
 }

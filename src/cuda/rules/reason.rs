@@ -1,9 +1,10 @@
 //! Verdicts, and the reasons that add up to one.
 
-use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+
+use crate::report::{Message, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
@@ -126,8 +127,15 @@ impl Reason {
 }
 
 /// Several lines, in which no name from the image starts a line of its own.
-impl Display for Reason {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.lines().iter().map(crate::report::printable).collect::<Vec<_>>().join("\n"))
+impl std::fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.lines().iter().map(printable).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl From<&Reason> for Message {
+    fn from(reason: &Reason) -> Message {
+        let text = Reason { remedy: None, ..reason.clone() }.to_string();
+        Message { text, hints: reason.remedy.iter().cloned().collect(), status: None }
     }
 }

@@ -9,6 +9,7 @@ use std::io;
 use super::inode::Inode;
 use super::{Ext, damaged, mapping};
 use crate::format::fields::Fields;
+use crate::report::Message;
 
 pub const MAGIC: u32 = 0xc03b_3998;
 /// Four times the largest journal that mkfs makes unasked.
@@ -138,5 +139,6 @@ fn number_at(bytes: &[u8], offset: usize) -> u32 {
 }
 
 fn broken() -> io::Error {
-    damaged("it was not unmounted, and its journal cannot be replayed\nhint: repair it with `e2fsck -f`")
+    let cause = damaged("it was not unmounted, and its journal cannot be replayed");
+    io::Error::new(cause.kind(), Message::from(cause).hint("repair it with `e2fsck -f`"))
 }

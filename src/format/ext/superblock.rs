@@ -5,6 +5,7 @@ use std::io;
 use super::damaged;
 use crate::format::fields::Fields;
 use crate::format::region::Region;
+use crate::report::message;
 
 const OFFSET: usize = 1024;
 const SIZE: usize = 1024;
@@ -54,10 +55,9 @@ impl Superblock {
         let bytes: [u8; SIZE] = start.array_at(OFFSET);
         let unknown = bytes.u32_at(0x60) & !feature::READABLE;
         if unknown != 0 {
-            let text = format!(
-                "its ext file system has features that gpurun cannot read ({unknown:#x}), such as encryption\n\
-                 hint: copy its files into an image made by `gpurun overlay create` or mkfs.ext3"
-            );
+            let text =
+                message!("its ext file system has features that gpurun cannot read ({unknown:#x}), such as encryption")
+                    .hint("copy its files into an image made by `gpurun overlay create` or mkfs.ext3");
             return Err(io::Error::new(io::ErrorKind::InvalidData, text));
         }
         let is_wide = bytes.u32_at(0x60) & feature::WIDE_BLOCK_NUMBERS != 0;

@@ -19,6 +19,7 @@ use self::schedulers::Statement;
 pub use self::variables::Variables;
 use self::visible::{Device, Fault};
 use super::devices::{Gpu, has_uncounted, open_only};
+use crate::report::{Message, message};
 
 pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 pub const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
@@ -29,8 +30,8 @@ pub struct Allocation {
     pub grant: Grant,
     /// What the job may use, in CUDA's order. Where the grant does not say, all that open.
     pub devices: Vec<Device>,
-    /// A mistake in the list of GPUs, as a finished message.
-    pub fault: Option<String>,
+    /// A mistake in the list of GPUs.
+    pub fault: Option<Message>,
     /// The ancestor that `variables` came from, if not from this process.
     pub ancestor: Option<Pid>,
     pub variables: Variables,
@@ -115,7 +116,7 @@ fn read_node_wide(items: &[String], gpus: &[Gpu], open: &[Gpu]) -> (Vec<Device>,
     (devices, fault)
 }
 
-fn describe(fault: &Fault, grant: &Grant, open: usize) -> String {
+fn describe(fault: &Fault, grant: &Grant, open: usize) -> Message {
     let source = match grant {
         Grant::Visible(value) => format!("{VISIBLE_DEVICES}={}", value.display()),
         Grant::Listed(variable) => variable.clone(),
@@ -127,12 +128,12 @@ fn describe(fault: &Fault, grant: &Grant, open: usize) -> String {
         _ => format!("{open} GPUs, numbered 0 to {}", open - 1),
     };
     match fault {
-        Fault::NoSuchGpu(entry) => format!(
-            "{source} names GPU {entry}, which does not exist: this job can open {available}\n\
-             hint: CUDA ignores that entry and all after it; inside a job, leave the variable to the scheduler"
-        ),
+        Fault::NoSuchGpu(entry) => {
+            message!("{source} names GPU {entry}, which does not exist: this job can open {available}")
+                .hint("CUDA ignores that entry and all after it; inside a job, leave the variable to the scheduler")
+        }
         Fault::Repeated(entry) => {
-            format!("{source} names GPU {entry} twice, so CUDA will find no GPU\nhint: name each GPU once")
+            message!("{source} names GPU {entry} twice, so CUDA will find no GPU").hint("name each GPU once")
         }
     }
 }
@@ -249,7 +250,7 @@ mod tests {
 
     #[test]
     fn a_node_wide_index_under_a_cgroup_is_a_fault() {
-        let fault = resolve("CUDA_VISIBLE_DEVICES=2", &[2]).fault.unwrap();
+        let fault = resolve("CUDA_VISIBLE_DEVICES=2", &[2]).fault.unwrap().text;
         assert!(fault.contains("names GPU 2, which does not exist: this job can open one GPU, number 0"), "{fault}");
     }
 }

@@ -130,14 +130,6 @@ impl Missing {
     }
 }
 
-impl Display for Missing {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}\nhint: {}", self.cause(), self.remedy())
-    }
-}
-
-impl std::error::Error for Missing {}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -14,6 +14,7 @@ use serde::Deserialize;
 pub use self::pattern::Pattern;
 use super::allocation::{Job, Variables};
 use crate::format::text;
+use crate::report::message;
 use crate::request::settings::Settings;
 
 const VERSION: u32 = 1;
@@ -144,7 +145,7 @@ pub fn survey(settings: &Settings, circumstances: &Circumstances) -> Result<Vec<
     let disabled = circumstances.disabled.iter().filter(|&name| name != EVERY_HOOK);
     if let Some(unknown) = circumstances.enabled.iter().chain(disabled).find(|&name| !sources.contains_key(name)) {
         let names: Vec<&str> = sources.keys().map(String::as_str).collect();
-        bail!("there is no hook called {unknown}\nhint: the hooks are {}", names.join(", "));
+        bail!(message!("there is no hook called {unknown}").hint(format!("the hooks are {}", names.join(", "))));
     }
     let choices = [(circumstances.enabled, circumstances.disabled), (&settings.hooks.enable, &settings.hooks.disable)];
     let entry = |(name, source): (String, Source)| {

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 use super::{TIME_LIMIT, Variables, scripts};
-use crate::report::{self, Exit};
+use crate::report::{self, message};
 use crate::request::Action;
 use crate::shell::{Bytes, Powers, Shell, Stop, find_program, is_name};
 
@@ -38,7 +38,7 @@ pub fn require_app(app: Option<&str>) -> Result<()> {
     let mut known: Vec<String> = entries.map(|entry| entry.file_name().display().to_string()).collect();
     known.sort_unstable();
     let known = if known.is_empty() { "none".into() } else { known.join(", ") };
-    Err(Exit::usage(format_args!("the image has no app called {app}\nhint: it has {known}")))
+    Err(message!("the image has no app called {app}").hint(format!("it has {known}")).usage())
 }
 
 fn is_executable(path: impl AsRef<[u8]>) -> bool {
@@ -65,9 +65,9 @@ pub fn command(action: &Action, app: Option<&str>, variables: &mut Variables) ->
                 vec![b"/bin/sh".into()]
             }
             None => {
-                return Err(Exit::usage(
-                    "the image has no runscript and no /bin/sh\nhint: name a command after the image",
-                ));
+                return Err(message!("the image has no runscript and no /bin/sh")
+                    .hint("name a command after the image")
+                    .usage());
             }
         },
         Action::Test(_) => vec![script("test", app)?.ok_or_else(|| nothing_to_do("the image has no test script"))?],
@@ -80,7 +80,7 @@ pub fn command(action: &Action, app: Option<&str>, variables: &mut Variables) ->
 
 fn nothing_to_do(note: &str) -> anyhow::Error {
     report::note(note);
-    Exit { status: 0, text: String::new() }.into()
+    report::exit(0)
 }
 
 /// The image's script of that name. An app that was asked for must have one.
@@ -88,7 +88,7 @@ fn script(name: &str, app: Option<&str>) -> Result<Option<Bytes>> {
     let path = app.map_or_else(|| format!("/.singularity.d/{name}"), |app| format!("{APPS}/{app}/scif/{name}"));
     match app {
         _ if is_executable(&path) => Ok(Some(path.into())),
-        Some(app) => Err(Exit::usage(format_args!("the app {app} has no {name}"))),
+        Some(app) => Err(message!("the app {app} has no {name}").usage()),
         None => Ok(None),
     }
 }
@@ -103,7 +103,9 @@ fn interactive_shell(wanted: Option<&Path>, variables: &mut Variables) -> Result
     }
     let candidates: [&[&str]; 2] = [&["/bin/bash", "--norc"], &["/bin/sh"]];
     let Some(command) = candidates.into_iter().find(|command| is_executable(command[0])) else {
-        return Err(Exit::usage("/bin/sh does not exist in the image\nhint: name its shell with --shell, or use exec"));
+        return Err(message!("/bin/sh does not exist in the image")
+            .hint("name its shell with --shell, or use exec")
+            .usage());
     };
     variables.insert(b"SHELL".into(), command[0].into());
     Ok(command.iter().map(|&word| word.into()).collect())
@@ -126,7 +128,7 @@ fn interpret_docker_runscript(action: &Action, variables: &mut Variables) -> Res
             variables.extend(shell.exported());
             Ok(Some(command))
         }
-        Err(Stop::Failed(text)) => bail!("{text}\nhint: --no-eval passes the arguments on as they are"),
+        Err(Stop::Failed(text)) => bail!(message!("{text}").hint("--no-eval passes the arguments on as they are")),
         Err(stop) => Err(scripts::failure(stop)),
         Ok(status) => Err(scripts::failure(Stop::Exit(status))),
     }

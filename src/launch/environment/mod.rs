@@ -119,7 +119,7 @@ impl Recipe {
     }
 
     /// Runs inside the finished container, in its start directory: sources the image's scripts and chooses the command.
-    /// An `exit` in a script, an unknown app or an action with nothing to run is a `report::Exit`.
+    /// An `exit` in a script, an unknown app or an action with nothing to run has a status of its own.
     pub fn evaluate(self) -> Result<Command> {
         action::require_app(self.request.app.as_deref())?;
         let Ending { mut variables, replacement } = scripts::run(&self)?;

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 
 use super::{Container, TIME_LIMIT, Variables};
-use crate::report::{self, Exit};
+use crate::report::{self, message};
 use crate::request::EnvironmentRequest;
 use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
 
@@ -45,7 +45,7 @@ pub fn collect(
     overrides.retain(|name: &Bytes, Override { origin, .. }| {
         match &name[..] {
             b"" => report::warning(format_args!("{origin}: a variable with no name is ignored")),
-            b"HOME" => report::warning(format_args!("{origin}: HOME cannot be set this way\nhint: use --home")),
+            b"HOME" => report::warning(message!("{origin}: HOME cannot be set this way").hint("use --home")),
             b"UID" | b"GID" => {}
             _ => return true,
         }
@@ -66,11 +66,13 @@ fn split_flag(text: &[u8]) -> Result<Vec<(Bytes, Bytes)>> {
     };
     let split = |item: &Bytes| match memchr::memchr(b'=', item) {
         Some(mark) => Ok((item[..mark].to_vec(), item[mark + 1..].to_vec())),
-        None => Err(Exit::usage(format_args!(
-            "--env {}: `{}` is not NAME=VALUE\nhint: give each variable its own --env, or quote as in --env '\"A=1,2\",B=3'",
+        None => Err(message!(
+            "--env {}: `{}` is not NAME=VALUE",
             String::from_utf8_lossy(text),
             String::from_utf8_lossy(item)
-        ))),
+        )
+        .hint("give each variable its own --env, or quote as in --env '\"A=1,2\",B=3'")
+        .usage()),
     };
     items.iter().map(split).collect()
 }
@@ -82,8 +84,8 @@ fn read_file(file: &Path, host: &Variables, container: &Container) -> Result<Vec
     let has_old_mac_lines = text.trim_ascii_end().contains(&b'\r') && !text.contains(&b'\n');
     if text.contains(&0) || has_old_mac_lines {
         bail!(
-            "--env-file {} is not a text file\nhint: save it as UTF-8, with Unix or Windows line endings",
-            file.display()
+            message!("--env-file {} is not a text file", file.display())
+                .hint("save it as UTF-8, with Unix or Windows line endings")
         );
     }
     for (name, value) in host.iter().filter(|(name, _)| is_name(name) && *name != b"IFS") {
@@ -96,7 +98,7 @@ fn read_file(file: &Path, host: &Variables, container: &Container) -> Result<Vec
     match shell.source(file, &text) {
         Ok(_) | Err(Stop::Exit(0)) => Ok(shell.exported()),
         Err(Stop::Failed(text)) => {
-            bail!("{text}\nhint: an --env-file is read as shell, so quote a value with spaces: NAME=\"a b\"")
+            bail!(message!("{text}").hint("an --env-file is read as shell, so quote a value with spaces: NAME=\"a b\""))
         }
         Err(_) => bail!("--env-file {} ended with a failure", file.display()),
     }
@@ -124,7 +126,11 @@ mod tests {
             assert_eq!(split_flag(text.as_bytes()).unwrap(), expected, "--env {text}");
         }
         for text in ["", "A", "A=1,B=2,3"] {
-            assert_eq!(split_flag(text.as_bytes()).unwrap_err().downcast::<Exit>().unwrap().status, 1, "--env {text}");
+            assert_eq!(
+                split_flag(text.as_bytes()).unwrap_err().downcast::<crate::report::Message>().unwrap().status,
+                Some(1),
+                "--env {text}"
+            );
         }
     }
 }

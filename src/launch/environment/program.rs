@@ -10,6 +10,7 @@ use nix::errno::Errno;
 
 use super::{DEFAULT_PATH, Variables};
 use crate::format::shebang::{self, Shebang};
+use crate::report::{Message, message};
 use crate::shell::{self, Bytes, NotRunnable, find_program};
 
 /// A command whose program is still to be found.
@@ -48,16 +49,16 @@ impl Program {
             self.variables.drain(..).map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
         let errno = shell::execute(&self.path, &self.arguments, &variables);
         let path = self.path();
-        anyhow!("cannot run {}: {}", path.display(), explain_exec(path, errno))
+        message!("cannot run {}", path.display()).because(explain_exec(path, errno)).into()
     }
 }
 
 fn explain_lookup(name: &[u8], search_path: &[u8], cause: NotRunnable) -> anyhow::Error {
     let (is_path, shown) = (name.contains(&b'/'), String::from_utf8_lossy(name));
     match cause {
-        NotRunnable::Missing if is_path => {
-            anyhow!("{shown}: no such file in the container\nhint: if it is on the host, bind its folder with -B")
-        }
+        NotRunnable::Missing if is_path => message!("{shown}: no such file in the container")
+            .hint("if it is on the host, bind its folder with -B")
+            .into(),
         NotRunnable::Missing => {
             let hint = match name {
                 [b'-', ..] => "options go before the image".into(),
@@ -68,35 +69,34 @@ fn explain_lookup(name: &[u8], search_path: &[u8], cause: NotRunnable) -> anyhow
                 _ => format!("the container's PATH is {}", String::from_utf8_lossy(search_path)),
             };
             // cwltool looks for these very words.
-            anyhow!("\"{shown}\": executable file not found in $PATH\nhint: {hint}")
+            message!("\"{shown}\": executable file not found in $PATH").hint(hint).into()
         }
         NotRunnable::Directory => anyhow!("{shown}: is a directory"),
-        NotRunnable::NotExecutable(path) => anyhow!(
-            "{}: permission denied\nhint: make it executable with chmod +x, or name its interpreter before it",
-            String::from_utf8_lossy(&path)
-        ),
+        NotRunnable::NotExecutable(path) => message!("{}: permission denied", String::from_utf8_lossy(&path))
+            .hint("make it executable with chmod +x, or name its interpreter before it")
+            .into(),
     }
 }
 
-fn explain_exec(path: &Path, errno: Errno) -> String {
+fn explain_exec(path: &Path, errno: Errno) -> Message {
     let mut start = Vec::new();
     let _ = std::fs::File::open(path).and_then(|file| file.take(shebang::LONGEST).read_to_end(&mut start));
     let first_line = Shebang::parse(&start);
     match (errno, first_line.and_then(Shebang::interpreter).map(Path::display)) {
         (Errno::ENOENT, _) if first_line.is_some_and(Shebang::ends_in_carriage_return) => {
-            "its first line ends in a carriage return\nhint: convert its line endings with dos2unix".into()
+            message!("its first line ends in a carriage return").hint("convert its line endings with dos2unix")
         }
-        (Errno::ENOENT, Some(interpreter)) => {
-            format!("its interpreter {interpreter} is not in the container\nhint: change its #! line, or name an interpreter before it")
-        }
-        (Errno::ENOENT, None) => {
-            "the dynamic loader that it needs is not in the container\nhint: build it inside this image, or link it statically".into()
-        }
+        (Errno::ENOENT, Some(interpreter)) => message!("its interpreter {interpreter} is not in the container")
+            .hint("change its #! line, or name an interpreter before it"),
+        (Errno::ENOENT, None) => message!("the dynamic loader that it needs is not in the container")
+            .hint("build it inside this image, or link it statically"),
         (Errno::ENOEXEC, _) if start.starts_with(b"\x7fELF") => {
-            format!("it is damaged, or is not a program for {}", std::env::consts::ARCH)
+            message!("it is damaged, or is not a program for {}", std::env::consts::ARCH)
         }
         (Errno::ENOEXEC, _) if !start.contains(&0) => "it has no #! line, and the container has no /bin/sh".into(),
-        (Errno::E2BIG, _) => "its arguments and variables are too long\nhint: --cleanenv leaves the host's variables out".into(),
-        _ => errno.desc().to_lowercase(),
+        (Errno::E2BIG, _) => {
+            message!("its arguments and variables are too long").hint("--cleanenv leaves the host's variables out")
+        }
+        _ => errno.desc().to_lowercase().into(),
     }
 }

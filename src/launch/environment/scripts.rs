@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 
 use super::{DEFAULT_PATH, LIBRARIES, Recipe, TIME_LIMIT, Variables, action, append_missing};
-use crate::report::{self, Exit};
+use crate::report::{self, message};
 use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
 
 pub const FOLDER: &str = "/.singularity.d/env";
@@ -53,9 +53,9 @@ pub fn run(recipe: &Recipe) -> Result<Ending> {
 /// The error for a script that ended the launch.
 pub fn failure(stop: Stop) -> anyhow::Error {
     match stop {
-        Stop::Exit(status) => Exit { status, text: String::new() }.into(),
+        Stop::Exit(status) => report::exit(status),
         Stop::Exec(_) => anyhow!("a script of the image tried to replace gpurun"),
-        Stop::Failed(text) => anyhow!("{text}\nhint: mend the image's script, or bind an empty file over it"),
+        Stop::Failed(text) => message!("{text}").hint("mend the image's script, or bind an empty file over it").into(),
     }
 }
 
@@ -112,7 +112,7 @@ fn source(shell: &mut Shell, script: &Path) -> Result<(), Stop> {
             }
         }),
         Err(error) => {
-            report::warning(format_args!("cannot read {}: {error}", script.display()));
+            report::warning(message!("cannot read {}", script.display()).because(error));
             Ok(())
         }
     }
@@ -138,7 +138,10 @@ fn apply_overrides(shell: &mut Shell, recipe: &Recipe) -> Result<PathOverrides, 
             shell.expand(&given.origin, &given.value)?
         };
         let mut value = expanded.unwrap_or_else(|| {
-            report::warning(format_args!("{}: the value of {name} is not valid shell, and is kept as it is\nhint: --no-eval keeps all values as they are", given.origin));
+            report::warning(
+                message!("{}: the value of {name} is not valid shell, and is kept as it is", given.origin)
+                    .hint("--no-eval keeps all values as they are"),
+            );
             given.value.clone()
         });
         if name == "LD_LIBRARY_PATH" && !value.is_empty() {

@@ -19,7 +19,7 @@ use crate::host::process::Identity;
 use crate::launch::environment::Recipe;
 use crate::launch::overlay::Writers;
 use crate::plan::{Plan, StartDirectory};
-use crate::report::{self, Exit, LAUNCH_FAILED};
+use crate::report::{self, LAUNCH_FAILED};
 use crate::request::settings::Settings;
 use crate::sys::process;
 
@@ -46,7 +46,7 @@ pub fn start(plan: Plan, settings: &Settings, [output, errors]: [File; 2]) -> Re
     reports.read_to_string(&mut lines)?;
     let init = lines.lines().find_map(|line| line.parse().ok()).filter(|_| lines.lines().any(|line| line == READY));
     // The launch has printed its own error.
-    Ok(init.map(Pid::from_raw).and_then(Identity::of).ok_or(Exit { status: LAUNCH_FAILED, text: String::new() })?)
+    Ok(init.map(Pid::from_raw).and_then(Identity::of).ok_or(report::exit(LAUNCH_FAILED))?)
 }
 
 impl Background {

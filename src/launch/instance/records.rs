@@ -5,12 +5,13 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{Pid, geteuid, gethostname};
 use serde::{Deserialize, Serialize};
 
 use crate::host::process::Identity;
 use crate::launch::environment::{Container, HostVariables};
+use crate::report::message;
 use crate::request::settings::folders;
 
 const VERSION: u32 = 1;
@@ -107,7 +108,7 @@ impl Records {
     pub fn find(&self, name: &str) -> Result<Record> {
         let found = self.list()?.into_iter().find(|record| record.name == name);
         found.ok_or_else(|| {
-            anyhow!("no instance is called {name} on this node\nhint: `gpurun instance list` shows them")
+            message!("no instance is called {name} on this node").hint("`gpurun instance list` shows them").into()
         })
     }
 
@@ -117,13 +118,13 @@ impl Records {
         ensure!(
             (1..=200).contains(&name.len())
                 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)),
-            "{name} cannot be an instance's name\nhint: use letters, digits, dots, hyphens and underscores"
+            message!("{name} cannot be an instance's name").hint("use letters, digits, dots, hyphens and underscores")
         );
         // Two starts could both find a stale record. Where locks do not work, that small risk remains.
         let folder = File::open(&self.folder)?;
         let _ = folder.lock();
         if read(&self.file(name, "json")).is_some() {
-            bail!("an instance called {name} is running already\nhint: stop it, or choose another name");
+            bail!(message!("an instance called {name} is running already").hint("stop it, or choose another name"));
         }
         self.save(record)
     }

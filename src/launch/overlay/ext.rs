@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{getegid, geteuid};
 
 use super::helper::{FUSE2FS, Helper};
@@ -12,7 +12,8 @@ use super::lock::Lock;
 use crate::format::ext::Superblock;
 use crate::format::region::Region;
 use crate::image::Volume;
-use crate::{host, report, serve};
+use crate::report::{self, message};
+use crate::{host, serve};
 
 /// The programs get the locked file as their standard input. Its real name may hold commas, or lead elsewhere by now.
 const IMAGE: &str = "/proc/self/fd/0";
@@ -26,12 +27,13 @@ pub fn lock_for_writing(volume: &Volume) -> Result<Lock> {
     FUSE2FS.find().with_context(|| format!("cannot write to {path}"))?;
     ensure!(
         serve::is_available(),
-        "cannot write to {path}: that needs /dev/fuse, which this node lacks\nhint: add :ro, or use a directory"
+        message!("cannot write to {path}: that needs /dev/fuse, which this node lacks")
+            .hint("add :ro, or use a directory")
     );
     let lock = Lock::new(volume, region)?;
     let superblock = Superblock::read(region).with_context(|| format!("cannot read {path}"))?;
     if superblock.has_errors() {
-        bail!("cannot write to {path}: its file system has errors\nhint: {}", repair_hint(volume, region));
+        bail!(message!("cannot write to {path}: its file system has errors").hint(repair_hint(volume, region)));
     } else if !superblock.is_clean() {
         repair(volume, region, &lock)?;
     }
@@ -42,17 +44,16 @@ pub fn lock_for_writing(volume: &Volume) -> Result<Lock> {
 fn repair(volume: &Volume, region: &Region, lock: &Lock) -> Result<()> {
     let path = volume.path.display();
     let failure = |cause: &str| {
-        anyhow!(
-            "cannot write to {path}: it was not closed properly, and {cause}\nhint: {}",
-            repair_hint(volume, region)
-        )
+        message!("cannot write to {path}: it was not closed properly, and {cause}")
+            .hint(repair_hint(volume, region))
+            .into()
     };
     let program = host::find_system_program("e2fsck").ok_or_else(|| failure("this node lacks e2fsck"))?;
     report::note(format_args!("{path} was not closed properly, so e2fsck is checking it"));
     let mut check = Command::new(program);
     check.args(["-f", "-y", &format!("{IMAGE}?offset={}", region.start)]).stdin(lock.image.try_clone()?);
-    let output = check.output().map_err(|error| failure(&format!("e2fsck did not start: {error}")))?;
-    report::debug(String::from_utf8_lossy(&output.stdout));
+    let output = check.output().map_err(|error| failure(&message!("e2fsck did not start").because(error).text))?;
+    report::debug(&*String::from_utf8_lossy(&output.stdout));
     match output.status.code() {
         Some(..ERRORS_LEFT) => Ok(()),
         _ => Err(failure("e2fsck could not repair it")),

@@ -6,7 +6,7 @@
 //! original away, even if the launcher was killed meanwhile. The program inherits the keeper's blocked signals.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail};
 use caps::CapSet;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
@@ -24,11 +24,12 @@ use nix::sys::stat::stat;
 use nix::unistd::{Pid, chdir, chroot};
 
 use super::{HOST, NONE, mount_memory, scratch_space, statx};
+use crate::report::{Message, message};
 use crate::sys::detach::detach;
 
 /// In the program's namespace, a tmpfs covers the first of these that the host has. The program needs none of them.
 const FOOTHOLDS: [&str; 3] = ["/sys", "/dev/shm", "/tmp"];
-const MOUNTED: &str = "mounted";
+
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub struct Program {
@@ -48,7 +49,7 @@ impl Program {
     pub fn find(&self) -> Result<PathBuf> {
         let Program { name, remedy } = self;
         crate::host::find_system_program(name)
-            .ok_or_else(|| anyhow!("that needs {name}, which is not on PATH\nhint: {remedy}"))
+            .ok_or_else(|| message!("that needs {name}, which is not on PATH").hint(remedy).into())
     }
 }
 
@@ -68,17 +69,15 @@ impl Helper<'_> {
         fs::create_dir(exchange.join("mount"))?;
         mount(NONE, &exchange, NONE, MsFlags::MS_SHARED, NONE).context("cannot share a tmpfs")?;
 
-        let (mut ours, theirs) = UnixStream::pair()?;
+        let (ours, theirs) = UnixStream::pair()?;
         let mut keep = vec![theirs.as_raw_fd()];
         keep.extend([self.input, self.lifeline].iter().flatten().map(AsRawFd::as_raw_fd));
         let shared = exchange.clone();
         detach(&keep, move || self.keep(&shared, theirs))
             .with_context(|| format!("cannot start {}", self.program.name))?;
 
-        let mut report = String::new();
-        ours.read_to_string(&mut report)?;
-        ensure!(!report.is_empty(), "{} was killed as it started", self.program.name);
-        ensure!(report == MOUNTED, report);
+        let outcome = serde_json::from_reader::<_, Result<(), Message>>(&ours);
+        outcome.map_err(|_| message!("{} was killed as it started", self.program.name))??;
         mount(Some(&exchange.join("mount")), at, NONE, MsFlags::MS_BIND, NONE)
             .and_then(|()| mount(NONE, at, NONE, MsFlags::MS_PRIVATE, NONE))
             .and_then(|()| umount2(&exchange, MntFlags::MNT_DETACH))
@@ -88,8 +87,7 @@ impl Helper<'_> {
     /// The keeper's whole life.
     fn keep(&self, exchange: &Path, mut launcher: UnixStream) -> u8 {
         let started = self.enter_host(exchange).and_then(|(exchange, names)| self.start(&exchange, &names));
-        let report = started.as_ref().map_or_else(|error| format!("{error:#}"), |_| MOUNTED.into());
-        let _ = launcher.write_all(report.as_bytes());
+        let _ = serde_json::to_writer(&launcher, &started.as_ref().map(drop).map_err(Message::from));
         let _ = launcher.shutdown(Shutdown::Write);
         // The end of the stream means that the launcher has bound the mount, or has died.
         let _ = launcher.read(&mut [0]);

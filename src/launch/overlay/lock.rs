@@ -9,13 +9,13 @@ use std::io::{PipeReader, PipeWriter};
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::format::region::Region;
 use crate::image::Volume;
-use crate::report;
+use crate::report::{self, message};
 
 /// A reader's image server ends within milliseconds of its job.
 const READER_PATIENCE: Duration = Duration::from_secs(2);
@@ -52,7 +52,8 @@ impl Lock {
 fn reopen(volume: &Volume, region: &Region) -> Result<File> {
     let path = volume.path.display();
     let file = File::options().read(true).write(true).open(&volume.path);
-    let file = file.map_err(|error| anyhow!("cannot write to {path}: {error}\nhint: use it read-only, or copy it"))?;
+    let file =
+        file.map_err(|error| message!("cannot write to {path}").because(error).hint("use it read-only, or copy it"))?;
     ensure!(file.metadata()?.ino() == region.file.metadata()?.ino(), "{path} was replaced during the launch");
     Ok(file)
 }
@@ -79,12 +80,14 @@ fn acquire(volume: &Volume, region: &Region, file: &File, kind: i32) -> Result<(
         if holder(file, bytes) == libc::F_RDLCK {
             ensure!(
                 waited < READER_PATIENCE,
-                "cannot write to {path}: it is in use by a job that reads it\nhint: add :ro, or wait for that job to end"
+                message!("cannot write to {path}: it is in use by a job that reads it")
+                    .hint("add :ro, or wait for that job to end")
             );
         } else if is_held(holder_mark(region)) && !is_held(running_mark(region)) {
             ensure!(
                 waited < FLUSH_PATIENCE,
-                "{path} is still in use by a job that has ended\nhint: end what that job left in the background"
+                message!("{path} is still in use by a job that has ended")
+                    .hint("end what that job left in the background")
             );
             if waited > READER_PATIENCE && !std::mem::replace(&mut has_told, true) {
                 report::note(format_args!("waiting for the last job to let go of {path}"));
@@ -92,8 +95,8 @@ fn acquire(volume: &Volume, region: &Region, file: &File, kind: i32) -> Result<(
         } else if std::mem::replace(&mut was_unexplained, true) {
             // The first time, the holder may have let go between two of the questions above.
             bail!(
-                "{path} is in use by a job that writes to it\n\
-                 hint: wait for that job to end; jobs can share an image only if all add :ro"
+                message!("{path} is in use by a job that writes to it")
+                    .hint("wait for that job to end; jobs can share an image only if all add :ro")
             );
         }
         std::thread::sleep(RETRY_INTERVAL);

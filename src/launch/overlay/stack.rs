@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::statfs;
@@ -13,7 +13,7 @@ use nix::sys::statfs::statfs;
 use super::helper::{FUSE_OVERLAYFS, Helper};
 use super::{HOST, NONE, Upper, mount_writable_ext, scratch_space};
 use crate::image::layer::WHITEOUT_PREFIX;
-use crate::report;
+use crate::report::{self, message};
 
 /// File systems that the kernel takes no upper layer on, by their magic numbers.
 const SHARED_FILE_SYSTEMS: [(u32, &str); 7] = [
@@ -60,7 +60,7 @@ fn lay_out(directory: PathBuf) -> Result<PathBuf> {
         match fs::create_dir(&path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => ensure!(
                 path.symlink_metadata()?.is_dir(),
-                "its `{name}` is not a directory\nhint: remove that, or make a new overlay"
+                message!("its `{name}` is not a directory").hint("remove that, or make a new overlay")
             ),
             outcome => outcome.with_context(|| format!("cannot create its `{name}` directory"))?,
         }
@@ -76,10 +76,9 @@ impl Stack<'_> {
             let Err(error) = self.mount_with_fuse() else { return Ok(()) };
             for directory in foreign.into_iter().filter(|directory| has_deletion_entries(directory.join("upper"))) {
                 let path = as_on_host(directory);
-                report::warning(format_args!(
-                    "files deleted in {} will show again; to hide them, {error:#}",
-                    path.display()
-                ));
+                report::warning(
+                    message!("files deleted in {} will show again; to hide them", path.display()).because(&error),
+                );
             }
         }
         let Err(errno) = self.mount_with_kernel(&scratch_space()?) else { return Ok(()) };
@@ -90,7 +89,7 @@ impl Stack<'_> {
             None => format!("this node's kernel refuses the overlay ({})", errno.desc()),
         };
         report::debug(format_args!("{refusal}, so fuse-overlayfs is used"));
-        self.mount_with_fuse().map_err(|error| anyhow!("{refusal}; without it, {error:#}"))
+        self.mount_with_fuse().map_err(|error| message!("{refusal}; without it").because(error).into())
     }
 
     fn mount_with_kernel(&self, links: &Path) -> nix::Result<()> {

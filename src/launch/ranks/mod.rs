@@ -23,9 +23,10 @@ use nix::unistd::{Pid, geteuid};
 use self::group::Group;
 use self::rendezvous::{Answer, Greeting, Rendezvous};
 use super::{namespace, staging};
+use crate::report::{self, Hint};
 use crate::request::launch::Isolation;
 use crate::serve::RendezvousThread;
-use crate::{report, sys};
+use crate::sys;
 
 /// Any user can bind an abstract name, so there are spare ones.
 const NAMES: u8 = 3;
@@ -102,7 +103,10 @@ pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Meeting> {
                 Some(rendezvous) => {
                     // With no answer, the group has just ended or its leader has failed: start again.
                     if let Some((answer, descriptors)) = greet(rendezvous, greeting) {
-                        return join(answer, descriptors, has_user_namespace, greeting, group.size).map(met);
+                        let joined = join(answer, descriptors, has_user_namespace, greeting, group.size).map(met);
+                        return joined
+                            .context("cannot join the other ranks")
+                            .hint("--no-sharens runs each rank on its own");
                     }
                 }
                 None if Instant::now() > deadline => break,
@@ -137,16 +141,15 @@ fn join(
     greeting: Greeting,
     size: Option<usize>,
 ) -> Result<Role> {
-    const FAILURE: &str = "cannot join the other ranks\nhint: --no-sharens runs each rank on its own";
     let mut descriptors = descriptors.into_iter();
-    let mut next = || descriptors.next().context(FAILURE);
+    let mut next = || descriptors.next().context("a descriptor is missing");
     let user = next()?;
     // A namespace's owner has every capability over it from outside.
     if has_user_namespace {
-        setns(user, CloneFlags::CLONE_NEWUSER).context(FAILURE)?;
+        setns(user, CloneFlags::CLONE_NEWUSER)?;
     }
     Ok(match answer {
-        Answer::Follow => setns(next()?, CloneFlags::CLONE_NEWNS).context(FAILURE).map(|()| Role::Follower)?,
+        Answer::Follow => setns(next()?, CloneFlags::CLONE_NEWNS).map(|()| Role::Follower)?,
         Answer::ServeYourself => Role::Alone,
         Answer::Lead => Role::Leader(Leader { listener: next()?.into(), greeting, size }),
     })

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::host::allocation::visible::{self, Device};
 use crate::host::allocation::{self, Allocation, DEVICE_ORDER, Grant, LocalRank, VISIBLE_DEVICES};
@@ -13,7 +13,7 @@ use crate::host::claims;
 use crate::host::devices::Gpu;
 use crate::host::driver::Driver;
 use crate::host::nvml::{self, ComputeMode, GpuState, Survey};
-use crate::report;
+use crate::report::{self, message};
 use crate::request::settings::gpu::WithoutGrant;
 use crate::request::{GpuRequest, Persona};
 
@@ -41,7 +41,9 @@ impl Selection {
             },
         };
         selection.ok_or_else(|| {
-            anyhow!("--gpus {text} is not a choice of GPUs\nhint: give all, none, auto, auto:N, or a list such as 0,2")
+            message!("--gpus {text} is not a choice of GPUs")
+                .hint("give all, none, auto, auto:N, or a list such as 0,2")
+                .into()
         })
     }
 }
@@ -144,8 +146,10 @@ impl Chooser<'_> {
         let allocation = self.allocation;
         ensure!(
             !matches!(allocation.grant, Grant::Unnamed(_)),
-            "cannot choose among the job's GPUs: it has {allocation}\nhint: leave out --gpu-bind=none, so that Slurm \
+            message!("cannot choose among the job's GPUs: it has {allocation}").hint(format!(
+                "leave out --gpu-bind=none, so that Slurm \
              sets {VISIBLE_DEVICES}"
+            ))
         );
         if choice.devices.is_empty() {
             let hint = match (&allocation.job, &allocation.grant) {
@@ -153,7 +157,7 @@ impl Chooser<'_> {
                 (None, Grant::Visible(_)) => format!("unset {VISIBLE_DEVICES}"),
                 (None, _) => "`gpurun doctor` shows what this node has".into(),
             };
-            bail!("there is no GPU to choose ({allocation})\nhint: {hint}");
+            bail!(message!("there is no GPU to choose ({allocation})").hint(hint));
         }
         Ok(())
     }
@@ -173,15 +177,13 @@ impl Chooser<'_> {
                 Ok(place) => granted.get(place).cloned(),
                 Err(_) => visible::read_entry(item, self.gpus).filter(is_granted),
             };
-            let device = device.with_context(|| {
+            let device = device.ok_or_else(|| {
                 let (problem, last) =
                     (if is_reserved { "is outside the allocation" } else { "does not exist" }, granted.len() - 1);
-                format!(
-                    "--gpus names GPU {item}, which {problem} ({})\nhint: --gpus counts those from 0 to {last}",
-                    self.allocation
-                )
+                message!("--gpus names GPU {item}, which {problem} ({})", self.allocation)
+                    .hint(format!("--gpus counts those from 0 to {last}"))
             })?;
-            ensure!(!picked.contains(&device), "--gpus names GPU {item} twice\nhint: name each GPU once");
+            ensure!(!picked.contains(&device), message!("--gpus names GPU {item} twice").hint("name each GPU once"));
             picked.push(device);
         }
         Ok(picked)
@@ -211,11 +213,16 @@ impl Chooser<'_> {
             choice.claims.clear();
             let causes: String = passed_over.iter().map(|cause| format!("\n{cause}")).collect();
             bail!(
-                "--gpus auto needs {count} idle GPU{}, and found {} among {}{causes}\nhint: wait or ask for fewer, or \
-                 name GPUs to share, as in --gpus 0",
-                if count == 1 { "" } else { "s" },
-                picked.len(),
-                choice.devices.len(),
+                message!(
+                    "--gpus auto needs {count} idle GPU{}, and found {} among {}{causes}",
+                    if count == 1 { "" } else { "s" },
+                    picked.len(),
+                    choice.devices.len()
+                )
+                .hint(
+                    "wait or ask for fewer, or \
+                 name GPUs to share, as in --gpus 0"
+                )
             );
         }
         picked.sort_by_key(|device| device.index);
@@ -251,11 +258,7 @@ impl Chooser<'_> {
             && !self.has_mps_server()
             && let Some(device) = choice.devices.iter().find(is_exclusive)
         {
-            report::warning(format!(
-                "several ranks would share GPU {}, which is in exclusive compute mode and takes one process at a time\n\
-                 hint: start no more than {on_node} per node, ask for more GPUs, or use MPS",
-                device.name
-            ));
+            report::warning(message!("several ranks would share GPU {}, which is in exclusive compute mode and takes one process at a time", device.name).hint(format!("start no more than {on_node} per node, ask for more GPUs, or use MPS")));
         }
     }
 
@@ -280,7 +283,7 @@ impl Chooser<'_> {
     fn state(&self, device: &Device) -> Option<&GpuState> {
         let ask = || {
             let answer = nvml::survey(self.driver?);
-            answer.inspect_err(|error| report::debug(format_args!("the GPUs' states are unknown: {error:#}"))).ok()
+            answer.inspect_err(|error| report::debug(message!("the GPUs' states are unknown").because(error))).ok()
         };
         let index = device.index.filter(|_| !device.is_mig())?;
         self.survey.get_or_init(ask).as_ref()?.state_of(self.gpus.get(index)?, index)

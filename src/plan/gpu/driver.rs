@@ -77,7 +77,7 @@ impl Draft<'_> {
             bail!(refusal);
         }
         if let Some(warning) = &decision.warning {
-            report::warning(warning);
+            report::warning(warning.clone());
         }
         Ok(decision)
     }

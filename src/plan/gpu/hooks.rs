@@ -11,7 +11,7 @@ use crate::host::allocation::Variables;
 use crate::host::hooks::{self, Bind, Circumstances, Hook, Pattern, State};
 use crate::host::libraries::Library;
 use crate::plan::mount::{Access, Mount};
-use crate::report;
+use crate::report::{self, Message};
 
 /// A variable such as `TMPDIR` often names one of these, and binding it would undo `--contain`.
 const NEVER_BOUND: [&str; 3] = ["/", "/tmp", "/var/tmp"];
@@ -47,7 +47,9 @@ impl Draft<'_> {
                 State::Broken(error) if enabled.contains(&entry.name) => return Err(error),
                 State::Broken(error) => {
                     let name = entry.name;
-                    report::warning(format!("{error:#}\nhint: the job runs without the hook {name}; correct the file"));
+                    report::warning(
+                        Message::from(error).hint(format!("the job runs without the hook {name}; correct the file")),
+                    );
                 }
                 State::Idle(_) | State::Disabled => {}
             }

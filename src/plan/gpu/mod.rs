@@ -21,7 +21,7 @@ use crate::host::driver::{Driver, missing_node, module_version};
 use crate::host::libraries::{HostLibraries, Library};
 use crate::image::Image;
 use crate::launch::environment::HostVariables;
-use crate::report;
+use crate::report::{self, Hint, message};
 use crate::request::GpuRequest;
 use crate::request::settings::Settings;
 
@@ -89,12 +89,10 @@ impl Draft<'_> {
             };
             Library::open(path.clone()).or_else(any_file)
         };
-        let library = as_given().or_else(|| self.host.find(path.as_os_str(), &[])).with_context(|| {
-            format!(
-                "--containlibs {}: no such file\nhint: give a library's path, or a name that `ldconfig -p` lists",
-                path.display()
-            )
-        })?;
+        let library = as_given()
+            .or_else(|| self.host.find(path.as_os_str(), &[]))
+            .with_context(|| format!("--containlibs {}: no such file", path.display()))
+            .hint("give a library's path, or a name that `ldconfig -p` lists")?;
         self.libraries.add(&library, "--containlibs");
         Ok(())
     }
@@ -134,7 +132,7 @@ impl Draft<'_> {
         match &driver {
             Ok(driver) => {
                 if let Some((cause, remedy)) = missing_node(&gpus).filter(|_| has_gpu && !request.is_dry_run) {
-                    report::warning(format!("{cause}\nhint: {remedy}"));
+                    report::warning(message!("{cause}").hint(remedy));
                 }
                 self.add_driver(driver, has_gpu.then(|| models(&choice, &open)).as_deref())?;
             }
@@ -143,7 +141,10 @@ impl Draft<'_> {
                 if let Some(module) = &missing.module {
                     self.judge(module, Some(&models(&choice, &open)))?;
                 }
-                report::warning(format!("this node has GPUs, but the job runs without them: {missing}"));
+                report::warning(
+                    message!("this node has GPUs, but the job runs without them: {}", missing.cause())
+                        .hint(missing.remedy()),
+                );
             }
             Err(_) => {}
         }
@@ -161,7 +162,7 @@ impl Draft<'_> {
             report::note(format!("no scheduler variable is set, so the allocation is the parent's: {allocation}"));
         }
         if let Some(fault) = &allocation.fault {
-            report::warning(fault);
+            report::warning(fault.clone());
         }
         if let Some(job) = allocation.job.as_ref().filter(|_| choice.is_withheld && !gpus.is_empty()) {
             let option = job.scheduler.option_for_one_gpu();

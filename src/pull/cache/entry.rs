@@ -15,10 +15,9 @@ use serde::{Deserialize, Serialize};
 use super::file_name;
 use super::lock::Lock;
 use crate::pull::atomic_file::{self, Existing};
-use crate::pull::remote::first_line;
 use crate::pull::remote::retry::{Failure, Patience};
 use crate::pull::{Conversion, Fetch, Source};
-use crate::report;
+use crate::report::{self, Message};
 use crate::request::settings::folders;
 
 pub const RECORD: &str = "record.json";
@@ -90,18 +89,19 @@ impl Entry<'_> {
             return Ok(cached);
         }
         if let Err(error) = writable {
-            report::warning(format_args!("going without a cache: {}", first_line(&error)));
+            report::warning(format_args!("going without a cache: {}", Message::from(&error)));
             return Ok(None);
         }
         if cached.is_none()
             && self.time_of(FAILURE) != before.1
-            && let Ok(failure) = std::fs::read_to_string(self.folder.join(FAILURE))
+            && let Ok(failure) =
+                serde_json::from_slice::<Message>(&std::fs::read(self.folder.join(FAILURE)).unwrap_or_default())
         {
             bail!(failure);
         }
         match self.fill().inspect_err(|error| self.note_failure(error)) {
             Err(error) if cached.is_some() && purpose == Purpose::Launch => {
-                report::warning(format_args!("running the cached image, not the newer one: {}", first_line(&error)));
+                report::warning(format_args!("running the cached image, not the newer one: {}", Message::from(&error)));
                 self.note_check();
                 Ok(cached)
             }
@@ -134,7 +134,7 @@ impl Entry<'_> {
             }
             Err(error) => {
                 let say = if is_pull { report::warning } else { report::note };
-                say(format!("using the cached copy of {}: {}", self.source, first_line(&error)));
+                say(format!("using the cached copy of {}: {}", self.source, Message::from(&error)));
             }
         }
         self.note_check();
@@ -173,8 +173,10 @@ impl Entry<'_> {
 
     /// Any other failure may lie in one process's flags or credentials.
     fn note_failure(&self, error: &anyhow::Error) {
-        if Failure::is_outage(error) {
-            let _ = atomic_file::write_private(&self.folder.join(FAILURE), format!("{error:#}").as_bytes());
+        if Failure::is_outage(error)
+            && let Ok(json) = serde_json::to_vec(&Message::from(error))
+        {
+            let _ = atomic_file::write_private(&self.folder.join(FAILURE), &json);
         }
     }
 

@@ -22,6 +22,7 @@ use oci_spec::image::Digest;
 
 pub use self::entry::{Entry, Purpose};
 use super::{Fetch, Source, digest};
+use crate::report::{Hint, message};
 use crate::request::settings::folders;
 
 /// The layout's version. It also changes when a conversion's result does.
@@ -36,7 +37,7 @@ pub struct Cache {
 impl Cache {
     /// Creates it if need be.
     pub fn open() -> Result<Cache> {
-        let folder = folders::cache().context("you have no home folder\nhint: set GPURUN_CACHEDIR")?;
+        let folder = folders::cache().context("you have no home folder").hint("set GPURUN_CACHEDIR")?;
         require_own(&folder)?;
         let root = folder.join(VERSION);
         folders::make_private(&root)?;
@@ -66,8 +67,7 @@ fn require_own(folder: &Path) -> Result<()> {
     let mut owners = [folder.symlink_metadata(), folder.metadata()].into_iter().flatten().map(|it| it.uid());
     ensure!(
         owners.all(|owner| owner == nix::unistd::geteuid().as_raw()),
-        "{} belongs to another user\nhint: set GPURUN_CACHEDIR to a folder of your own",
-        folder.display()
+        message!("{} belongs to another user", folder.display()).hint("set GPURUN_CACHEDIR to a folder of your own")
     );
     Ok(())
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 
 use crate::format::squashfs::write::{Compression, Packing};
-use crate::report;
+use crate::report::{self, message};
 
 /// Options of mksquashfs that would change which files an image has.
 const FILTERS: [&str; 7] = ["-e", "-ef", "-p", "-pf", "-action", "-action-file", "-exclude-file"];
@@ -51,7 +51,8 @@ impl Conversion {
                 "-processors" => self.threads = Some(value()?.parse().map_err(|_| wrong("a number above 0"))?),
                 _ if FILTERS.contains(&option) => {
                     bail!(
-                        "--mksquashfs-args: gpurun has no {option}\nhint: build a sandbox, change it, and build from that"
+                        message!("--mksquashfs-args: gpurun has no {option}")
+                            .hint("build a sandbox, change it, and build from that")
                     )
                 }
                 _ if option.starts_with('-') => {

@@ -15,7 +15,7 @@ mod tests;
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use oci_spec::image::Digest;
 
 pub use self::change::clean;
@@ -26,6 +26,7 @@ use self::tarball::Entry;
 use super::digest::Hasher;
 use crate::format::region::Region;
 use crate::format::squashfs::write::{Body, Catalogue, MAX_FILE_SIZE, MAX_NODES, NodeIndex, Writer};
+use crate::report::message;
 use crate::report::progress::Task;
 
 /// The most bytes of names, link targets and attributes in all layers. A million real files have about 100 MiB.
@@ -129,7 +130,7 @@ fn read(
         }
         let hasher = tarball.into_source().finish()?;
         let verdict = hasher.map_or(Ok(()), Hasher::verify);
-        verdict.map_err(|cause| anyhow!("it is damaged: {cause}\nhint: save, copy or push the image again"))
+        verdict.map_err(|cause| message!("it is damaged: {cause}").hint("save, copy or push the image again"))
     })
     .with_context(|| layer.name.clone())
 }

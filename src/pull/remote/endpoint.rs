@@ -13,6 +13,7 @@ use super::url;
 use crate::pull::Fetch;
 use crate::pull::credentials::{self, Credential, Secret};
 use crate::pull::reference::{DOCKER_HUB, registry_name};
+use crate::report::message;
 use crate::request::Persona;
 
 const DOCKER_HUB_SERVER: &str = "registry-1.docker.io";
@@ -160,6 +161,6 @@ impl<'a> Endpoint<'a> {
             (400, _) if explanation.contains("HTTPS") => "leave out --no-https".into(),
             _ => return anyhow!(explanation),
         };
-        anyhow!("{explanation}\nhint: {hint}")
+        message!("{explanation}").hint(hint).into()
     }
 }

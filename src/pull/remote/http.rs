@@ -16,7 +16,7 @@ use super::proxy::{self, ForwardingConnector};
 use super::retry::{Failure, Kind, Patience};
 use super::tls::TlsConnector;
 use super::url;
-use crate::report;
+use crate::report::{self, Message, message};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -147,14 +147,14 @@ fn explain(error: ureq::Error, host: &str, proxy_variable: Option<&str>, has_ans
         ),
     };
     let kind = if has_answered { Kind::Passing { retry_after: None } } else { Kind::Unreachable };
-    Failure { kind, cause: format!("cannot reach {host}{route}: {cause}"), hint: Some(hint) }.into()
+    Failure { kind, message: message!("cannot reach {host}{route}: {cause}").hint(hint) }.into()
 }
 
 fn explain_tls(error: &rustls::Error, host: &str) -> Error {
     match error {
         rustls::Error::InvalidMessage(_) => {
-            let hint = Some("if it is meant to speak plain HTTP, pass --no-https".into());
-            Failure { kind: Kind::NotTls, cause: format!("{host} does not speak TLS"), hint }.into()
+            let hint = "if it is meant to speak plain HTTP, pass --no-https";
+            Failure { kind: Kind::NotTls, message: message!("{host} does not speak TLS").hint(hint) }.into()
         }
         rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
             let remedy = match std::env::var_os("SSL_CERT_FILE").map(std::path::PathBuf::from) {
@@ -163,7 +163,7 @@ fn explain_tls(error: &rustls::Error, host: &str) -> Error {
                 }
                 _ => "set SSL_CERT_FILE to a PEM file with that authority's certificate".into(),
             };
-            anyhow!("the certificate of {host} is from an unknown authority\nhint: {remedy}")
+            message!("the certificate of {host} is from an unknown authority").hint(remedy).into()
         }
         rustls::Error::InvalidCertificate(cause) => anyhow!("the certificate of {host} is not valid: {cause}"),
         _ => anyhow!("cannot set up TLS with {host}: {error}"),
@@ -234,7 +234,7 @@ impl Response {
         } else {
             "try again later"
         };
-        Err(Failure { kind: Kind::Passing { retry_after }, cause: self.into_explanation(), hint: Some(hint.into()) }
+        Err(Failure { kind: Kind::Passing { retry_after }, message: Message::from(self.into_explanation()).hint(hint) }
             .into())
     }
 }

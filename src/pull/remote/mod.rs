@@ -14,8 +14,3 @@ pub mod retry;
 mod tls;
 pub mod url;
 pub mod web;
-
-/// An error without its hint, for use inside another message.
-pub fn first_line(error: &anyhow::Error) -> String {
-    format!("{error:#}").lines().next().unwrap_or_default().to_owned()
-}

@@ -5,11 +5,13 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ureq::http::Uri;
 use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, NextTimeout, Transport};
 use ureq::{Proxy, ProxyProtocol};
+
+use crate::report::message;
 
 /// The proxy for a URL, with the name of the variable that set it.
 pub fn for_url(url: &Uri) -> Result<Option<(Proxy, String)>> {
@@ -25,7 +27,7 @@ pub fn for_url(url: &Uri) -> Result<Option<(Proxy, String)>> {
     // The value is not shown: it may hold a password.
     let proxy =
         Proxy::new(&value).ok().filter(|it| matches!(it.protocol(), ProxyProtocol::Http | ProxyProtocol::Https));
-    let proxy = proxy.ok_or_else(|| anyhow!("{variable} names no HTTP proxy\nhint: set it to http://HOST:PORT"))?;
+    let proxy = proxy.ok_or_else(|| message!("{variable} names no HTTP proxy").hint("set it to http://HOST:PORT"))?;
     Ok(Some((proxy, variable)))
 }
 

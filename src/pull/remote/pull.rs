@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use oci_spec::image::{Descriptor, ImageManifest};
 
 use super::download::Download;
@@ -17,6 +17,7 @@ use crate::pull::layers::Layer;
 use crate::pull::oci::{self, Configuration};
 use crate::pull::reference::{Reference, Version};
 use crate::pull::{Converted, Fetch, IMAGE_MODE, archive, digest};
+use crate::report::Message;
 
 const PARALLEL_DOWNLOADS: usize = 4;
 
@@ -67,7 +68,7 @@ struct Downloads<'a> {
     /// By digest. `None` after a failure.
     results: HashMap<&'a str, OnceLock<Option<Region>>>,
     /// The first one. It stops the other downloads.
-    failure: OnceLock<String>,
+    failure: OnceLock<Message>,
 }
 
 impl<'a> Downloads<'a> {
@@ -80,14 +81,14 @@ impl<'a> Downloads<'a> {
 
     fn work(&self) {
         while let Some(blob) = self.queue.get(self.next.fetch_add(1, Ordering::Relaxed)) {
-            let region = self.obtain(blob).map_err(|error| self.failure.set(format!("{error:#}")));
+            let region = self.obtain(blob).map_err(|error| self.failure.set(error.into()));
             let _ = self.results[blob.digest().digest()].set(region.ok());
         }
     }
 
     fn wait_for(&self, blob: &Descriptor) -> Result<Region> {
         let region = self.results[blob.digest().digest()].wait().clone();
-        region.ok_or_else(|| anyhow!("{}", self.failure.wait()))
+        region.ok_or_else(|| self.failure.wait().clone().into())
     }
 
     fn obtain(&self, blob: &Descriptor) -> Result<Region> {

@@ -13,8 +13,8 @@ use super::retry::{Failure, Patience};
 use crate::pull::oci::MAX_DOCUMENT_SIZE;
 use crate::pull::reference::{Reference, Version, registry_name};
 use crate::pull::{Fetch, credentials, digest};
-use crate::report;
 use crate::report::progress;
+use crate::report::{self, Message};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -85,7 +85,7 @@ impl<'a> Repository<'a> {
             if let Some(next) = self.endpoints.get(index + 1)
                 && self.first_working.fetch_max(index + 1, Ordering::Relaxed) <= index
             {
-                let cause = super::first_line(&failure);
+                let cause = Message::from(&failure);
                 progress::suspend(|| report::note(format_args!("a mirror failed ({cause}); trying {}", next.name)));
             }
         }

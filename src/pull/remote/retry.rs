@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
 
-use crate::report;
 use crate::report::progress;
+use crate::report::{self, Message, message};
 
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 /// A server that asks for a longer wait, as when a daily quota is spent, is not waited for.
@@ -27,21 +27,21 @@ pub enum Kind {
 
 /// A failure of the network or the server. Any other error is final.
 #[derive(Debug, thiserror::Error)]
-#[error("{cause}{}", hint.as_ref().map(|hint| format!("\nhint: {hint}")).unwrap_or_default())]
+#[error("")]
 pub struct Failure {
     pub kind: Kind,
-    pub cause: String,
-    pub hint: Option<String>,
+    #[source]
+    pub message: Message,
 }
 
 impl Failure {
     pub fn passing(cause: String) -> Error {
-        Failure { kind: Kind::Passing { retry_after: None }, cause, hint: None }.into()
+        Failure { kind: Kind::Passing { retry_after: None }, message: cause.into() }.into()
     }
 
     pub fn corrupt(what: &str, cause: impl std::fmt::Display) -> Error {
-        let hint = Some("the server, or a proxy on the way, holds a damaged copy".into());
-        Failure { kind: Kind::Corrupt, cause: format!("{what} is damaged: {cause}"), hint }.into()
+        let hint = "the server, or a proxy on the way, holds a damaged copy";
+        Failure { kind: Kind::Corrupt, message: message!("{what} is damaged: {cause}").hint(hint) }.into()
     }
 
     /// Whether the server is out of reach or out of order, as opposed to refusing.
@@ -89,7 +89,7 @@ impl Patience {
             let Some(delay) = self.delay(failure.kind, failures) else { return Err(error) };
             if failure.kind != Kind::Unreachable {
                 let seconds = delay.as_secs_f32();
-                progress::suspend(|| report::note(format_args!("{}; trying again in {seconds:.1} s", failure.cause)));
+                progress::suspend(|| report::note(format_args!("{}; trying again in {seconds:.1} s", failure.message)));
             }
             std::thread::sleep(delay);
         }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{User, geteuid};
 
+use crate::report::message;
 use crate::request::variables;
 
 /// `$HOME`, or else the account's home: Nextflow starts the runtime with an empty environment.
@@ -41,8 +42,7 @@ pub fn make_private(path: &Path) -> Result<()> {
         .with_context(|| format!("cannot create {}", path.display()))?;
     ensure!(
         metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0,
-        "{} is not a private folder of yours\nhint: remove it, or choose another place",
-        path.display()
+        message!("{} is not a private folder of yours", path.display()).hint("remove it, or choose another place")
     );
     Ok(())
 }

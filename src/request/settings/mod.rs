@@ -14,6 +14,7 @@ use serde::Deserialize;
 use super::FetchRequest;
 use super::bind::Bind;
 use crate::format::text;
+use crate::report::{Message, message};
 
 const VERSION: i64 = 1;
 
@@ -40,7 +41,7 @@ pub struct Settings {
     pub files: Vec<PathBuf>,
     /// For `doctor`, which runs with the defaults and says why.
     #[serde(skip)]
-    pub failure: Option<String>,
+    pub failure: Option<Message>,
     /// The configured binds, each with the file that asks for it.
     #[serde(skip)]
     pub default_binds: Vec<(Bind, PathBuf)>,
@@ -57,7 +58,7 @@ impl Settings {
     }
 
     pub fn after_failure(error: &anyhow::Error) -> Settings {
-        Settings { folders: configuration_folders(), failure: Some(format!("{error:#}")), ..Settings::default() }
+        Settings { folders: configuration_folders(), failure: Some(error.into()), ..Settings::default() }
     }
 
     /// `chosen` is `--config`: a `.toml` file in place of the site's, or else an `apptainer.conf`.
@@ -110,7 +111,7 @@ fn parse(text: &str) -> Result<(toml::Table, Settings)> {
     };
     let table: toml::Table = text.parse().map_err(explain)?;
     let version = table.get("version").and_then(toml::Value::as_integer).unwrap_or(VERSION);
-    ensure!(version == VERSION, "this gpurun reads version {VERSION}, not {version}\nhint: upgrade gpurun");
+    ensure!(version == VERSION, message!("this gpurun reads version {VERSION}, not {version}").hint("upgrade gpurun"));
     Ok((table, toml::from_str(text).map_err(explain)?))
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::format::text;
-use crate::report;
+use crate::report::{self, message};
 use crate::request::bind::Bind;
 
 const USUAL_FILES: [&str; 4] = [
@@ -33,7 +33,7 @@ pub fn read_binds(file: &Path) -> Result<Vec<Bind>> {
             Some(Ok(found)) => binds.extend(found),
             // The file is another program's, and the user cannot mend it.
             Some(Err(error)) => {
-                report::warning(format_args!("{}: line {} is skipped: {error}", file.display(), index + 1))
+                report::warning(message!("{}: line {} is skipped", file.display(), index + 1).because(error))
             }
             None => {}
         }

@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -17,7 +17,7 @@ use std::rc::Rc;
 use nix::dir::{Dir, Type};
 use nix::fcntl::{AtFlags, OFlag, PosixFadviseAdvice, open, openat, posix_fadvise, readlinkat};
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::stat::{Mode, fstat, fstatat, major, minor};
+use nix::sys::stat::{Mode, fstat, fstatat};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 
 use super::step::{Action, PART_SIZE, Place, Step};
@@ -61,14 +61,12 @@ impl Fetcher {
     /// Finds the export with this device number as `thread` sees it: mounted somewhere, or else as a layer of the root,
     /// to which it gives the directory `layer`.
     pub fn attach(thread: u32, device: u64, layer: &Path) -> io::Result<Fetcher> {
-        let mounts = fs::read(format!("/proc/{thread}/mountinfo"))?;
-        let mounted = find_mount(&mounts, device);
-        let (base, at) = mounted.unwrap_or((layer, "".as_ref()));
-        let root = open(
-            &Path::new(&format!("/proc/{thread}/root")).join(at),
-            OFlag::O_PATH | OFlag::O_DIRECTORY,
-            Mode::empty(),
-        )?;
+        let process = PathBuf::from(format!("/proc/{thread}"));
+        let mounts = crate::sys::namespace::mounts(&process)?;
+        let widest = mounts.iter().filter(|it| it.device == device).min_by_key(|it| it.root.as_os_str().len());
+        let paths = widest.and_then(|it| it.root.strip_prefix("/").ok().zip(it.point.strip_prefix("/").ok()));
+        let (base, at) = paths.unwrap_or((layer, "".as_ref()));
+        let root = open(&process.join("root").join(at), OFlag::O_PATH | OFlag::O_DIRECTORY, Mode::empty())?;
         let found = fstat(&root)?.st_dev;
         if found != device && fstatfs(&root)?.filesystem_type() != OVERLAYFS_SUPER_MAGIC {
             return Err(io::ErrorKind::NotFound.into());
@@ -169,16 +167,4 @@ impl Fetcher {
         posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_RANDOM)?;
         Ok(OpenFile { file: file.into(), number: status.st_ino & NUMBER_BITS })
     }
-}
-
-/// The widest mount of a device in a `mountinfo` table: the directory that it shows, and where. Both are relative.
-fn find_mount(mountinfo: &[u8], device: u64) -> Option<(&Path, &Path)> {
-    let number = format!("{}:{}", major(device), minor(device));
-    let mounts = mountinfo.split(|&byte| byte == b'\n').filter_map(|line| {
-        let mut fields = line.split(|&byte| byte == b' ').skip(2);
-        fields.next().filter(|field| *field == number.as_bytes())?;
-        let mut path = || Some(Path::new(OsStr::from_bytes(fields.next()?.strip_prefix(b"/")?)));
-        Some((path()?, path()?))
-    });
-    mounts.min_by_key(|(base, _)| base.as_os_str().len())
 }

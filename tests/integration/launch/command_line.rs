@@ -45,7 +45,7 @@ fn each_flag_that_does_nothing_is_ignored_or_refused_and_so_is_its_variable() {
         let by_variable = flag.variables.iter().map(|name| launch(&[]).env(format!("SINGULARITY_{name}"), "1"));
         for outcome in by_variable.chain([launch(&[typed])]).map(Job::run) {
             match flag.support {
-                Support::Refused(_) => {
+                Support::Refused(..) => {
                     outcome.exits(255).stdout_is("").stderr_has("is not supported").stderr_has("hint: ")
                 }
                 Support::Limit => outcome.prints("ran\n").stderr_has("no limit is applied"),

@@ -18,7 +18,7 @@ fn the_table_of_flags_is_the_programs() {
                 Support::Works(_) => "works",
                 Support::Ignored => "ignored",
                 Support::Limit => "ignored with a warning",
-                Support::Refused(_) => "refused",
+                Support::Refused(..) => "refused",
             };
             format!("| {short}`--{}` |{} | {support} |", flag.name, variables.join(","))
         })

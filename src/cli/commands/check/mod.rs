@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use self::output::{Format, Outcome, Report};
 use crate::cuda::inspect::{Command, Consumer, Depth, Facts, Inspector, Remark};
 use crate::cuda::rules::judge;
-use crate::report;
+use crate::report::{self, message};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
 
@@ -82,10 +82,16 @@ fn facts_of_program(inspector: &Inspector, program: &OsStr, image: &OsStr) -> Re
             Facts { consumers: vec![Consumer { file, damage, ..Consumer::default() }], ..Facts::default() }
         }),
         Command::Absent if Path::new(program).components().count() > 1 => {
-            bail!("{} has no file {}\nhint: PROGRAM is a path in the image", image.display(), program.display())
+            bail!(
+                message!("{} has no file {}", image.display(), program.display())
+                    .hint("PROGRAM is a path in the image")
+            )
         }
         Command::Absent => {
-            bail!("{} has no {} on its PATH\nhint: give its path in the image", image.display(), program.display())
+            bail!(
+                message!("{} has no {} on its PATH", image.display(), program.display())
+                    .hint("give its path in the image")
+            )
         }
     })
 }

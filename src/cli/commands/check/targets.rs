@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Context, Error, Result};
 
 use super::targets_file;
 use crate::cuda::rules::{DriverVersion, Gpu, Target, Unclear};
@@ -10,7 +10,7 @@ use crate::format::fatbin::Version;
 use crate::host::driver::Driver;
 use crate::host::libraries::HostLibraries;
 use crate::host::{self, devices, nvml};
-use crate::report;
+use crate::report::{self, Message, message};
 use crate::request::settings::Settings;
 
 /// A kind of node, and how to ask Slurm for it.
@@ -23,9 +23,9 @@ pub struct NodeType {
 }
 
 pub fn collect(drivers: &[String], gpus: &[String], file: Option<&Path>, settings: &Settings) -> Result<Vec<NodeType>> {
-    let drivers = drivers.iter().map(|text| text.parse().map_err(|cause| anyhow!("--driver: {cause}")));
+    let drivers = drivers.iter().map(|text| text.parse().context("--driver"));
     let drivers: Vec<DriverVersion> = drivers.collect::<Result<_>>()?;
-    let gpus = gpus.iter().map(|name| gpu(name).map_err(|cause| anyhow!("--gpu: {cause}")));
+    let gpus = gpus.iter().map(|name| gpu(name).context("--gpu"));
     let gpus: Vec<Gpu> = gpus.collect::<Result<_>>()?;
     let mut nodes = file.map(targets_file::read).transpose()?.unwrap_or_default();
     if !drivers.is_empty() || !gpus.is_empty() {
@@ -46,16 +46,16 @@ fn combine(drivers: &[DriverVersion], gpus: &[Gpu]) -> Vec<Target> {
 }
 
 /// A slip is an error. A name pasted from `nvidia-smi` may be newer than our tables, and gives the verdict `unknown`.
-pub fn gpu(name: &str) -> Result<Gpu, String> {
+pub fn gpu(name: &str) -> Result<Gpu, Message> {
     const CAPABILITY: &str = "give its compute capability, such as 8.6";
     match Gpu::named(name) {
         Ok(gpu) => Ok(gpu),
         Err(Unclear::Ambiguous(names)) => {
-            Err(format!("'{name}' is ambiguous\nhint: choose one of {}, or {CAPABILITY}", names.join(", ")))
+            Err(message!("'{name}' is ambiguous").hint(format!("choose one of {}, or {CAPABILITY}", names.join(", "))))
         }
         Err(Unclear::Unknown(names)) => {
-            let text =
-                format!("'{name}' is an unknown GPU\nhint: did you mean {}? If not, {CAPABILITY}", names.join(", "));
+            let text = message!("'{name}' is an unknown GPU")
+                .hint(format!("did you mean {}? If not, {CAPABILITY}", names.join(", ")));
             if !Gpu::looks_pasted(name) {
                 return Err(text);
             }
@@ -93,9 +93,7 @@ fn this_node(settings: &Settings) -> Result<Vec<NodeType>> {
 }
 
 fn no_driver() -> Error {
-    anyhow!(
-        "{} has no NVIDIA driver to check against\n\
-         hint: name a target, as in --driver 550.54.15 --gpu a100, or give --targets FILE",
-        host::name()
-    )
+    message!("{} has no NVIDIA driver to check against", host::name())
+        .hint("name a target, as in --driver 550.54.15 --gpu a100, or give --targets FILE")
+        .into()
 }

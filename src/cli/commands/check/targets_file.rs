@@ -6,7 +6,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -14,6 +14,7 @@ use super::targets::{self, NodeType};
 use crate::cuda::rules::{Gpu, Target};
 use crate::format::fatbin::Version;
 use crate::format::text;
+use crate::report::{Message, message};
 
 const VERSION: &str = "1";
 const SIZE_LIMIT: u64 = 1 << 20;
@@ -21,10 +22,10 @@ const TARGET_LIMIT: usize = 4096;
 /// The first is the documented one.
 const LIST_NAMES: &[&str] = &["target", "targets", "node", "nodes"];
 const KEYS: &[&str] = &["name", "driver", "gpu", "compute-capability", "partition", "constraint"];
-const EXAMPLE: &str = "hint: each node type is a [[target]] with a name, a driver and a gpu";
+const EXAMPLE: &str = "each node type is a [[target]] with a name, a driver and a gpu";
 
 /// A place in the text, and what is wrong there.
-type Mistake = (Range<usize>, String);
+type Mistake = (Range<usize>, Message);
 type Value<'a> = Spanned<DeValue<'a>>;
 
 pub fn read(path: &Path) -> Result<Vec<NodeType>> {
@@ -33,17 +34,17 @@ pub fn read(path: &Path) -> Result<Vec<NodeType>> {
     read.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(bytes.len() as u64 <= SIZE_LIMIT, "{} is larger than a targets file may be (1 MiB)", path.display());
     let text = String::from_utf8(text::normalise(&bytes))
-        .map_err(|_| anyhow!("{} is not UTF-8 text\nhint: save it again as UTF-8", path.display()))?;
+        .map_err(|_| message!("{} is not UTF-8 text", path.display()).hint("save it again as UTF-8"))?;
     parse(&text).map_err(|(span, cause)| {
         let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-        anyhow!("{}: line {line}: {cause}", path.display())
+        message!("{}: line {line}", path.display()).because(cause).into()
     })
 }
 
 fn parse(text: &str) -> Result<Vec<NodeType>, Mistake> {
     let document = DeTable::parse(text).map_err(|error| {
-        let hint = "hint: the file is TOML; put text in quotes, as in driver = \"550.54.15\"";
-        (error.span().unwrap_or_default(), format!("{}\n{hint}", error.message().trim_end()))
+        let hint = "the file is TOML; put text in quotes, as in driver = \"550.54.15\"";
+        (error.span().unwrap_or_default(), Message::from(error.message().trim_end()).hint(hint))
     })?;
     let mut tables = Vec::new();
     for (key, value) in document.get_ref() {
@@ -52,14 +53,14 @@ fn parse(text: &str) -> Result<Vec<NodeType>, Mistake> {
             ("version", _) => {
                 return Err((
                     value.span(),
-                    format!("this gpurun reads version {VERSION} of the format\nhint: upgrade gpurun"),
+                    message!("this gpurun reads version {VERSION} of the format").hint("upgrade gpurun"),
                 ));
             }
             (name, DeValue::Array(items)) if LIST_NAMES.contains(&name) => tables.extend(items.iter()),
             (name, _) if LIST_NAMES.contains(&name) => {
-                return Err((key.span(), format!("{name} must be a list, written [[{name}]]\n{EXAMPLE}")));
+                return Err((key.span(), message!("{name} must be a list, written [[{name}]]").hint(EXAMPLE)));
             }
-            (name, _) => return Err((key.span(), format!("unknown key '{name}'\n{EXAMPLE}"))),
+            (name, _) => return Err((key.span(), message!("unknown key '{name}'").hint(EXAMPLE))),
         }
     }
     tables.sort_by_key(|table| table.span().start);
@@ -67,16 +68,16 @@ fn parse(text: &str) -> Result<Vec<NodeType>, Mistake> {
     for table in tables {
         nodes.extend(entry(text, table)?);
         if nodes.len() > TARGET_LIMIT {
-            return Err((table.span(), format!("there are more than {TARGET_LIMIT} targets")));
+            return Err((table.span(), message!("there are more than {TARGET_LIMIT} targets")));
         }
     }
-    if nodes.is_empty() { Err((0..0, format!("there is no target\n{EXAMPLE}"))) } else { Ok(nodes) }
+    if nodes.is_empty() { Err((0..0, message!("there is no target").hint(EXAMPLE))) } else { Ok(nodes) }
 }
 
 /// One node type for each GPU that the entry lists.
 fn entry(text: &str, table: &Value) -> Result<Vec<NodeType>, Mistake> {
     let DeValue::Table(pairs) = table.get_ref() else {
-        return Err((table.span(), format!("a target must be a table\n{EXAMPLE}")));
+        return Err((table.span(), message!("a target must be a table").hint(EXAMPLE)));
     };
     let mut values: Vec<(&str, &Value)> = Vec::new();
     for (key, value) in pairs {
@@ -84,23 +85,24 @@ fn entry(text: &str, table: &Value) -> Result<Vec<NodeType>, Mistake> {
         let Some(known) = KEYS.iter().find(|known| **known == name) else {
             return Err((
                 key.span(),
-                format!("unknown key '{}'\nhint: the keys are {}", key.get_ref(), KEYS.join(", ")),
+                message!("unknown key '{}'", key.get_ref()).hint(format!("the keys are {}", KEYS.join(", "))),
             ));
         };
         if values.iter().any(|(seen, _)| seen == known) {
-            return Err((key.span(), format!("{known} is given twice")));
+            return Err((key.span(), message!("{known} is given twice")));
         }
         values.push((known, value));
     }
     let get = |key: &str| values.iter().find(|(name, _)| *name == key).map(|&(_, value)| value);
-    let require = |key: &str| get(key).ok_or_else(|| (table.span(), format!("this target has no {key}\n{EXAMPLE}")));
+    let require =
+        |key: &str| get(key).ok_or_else(|| (table.span(), message!("this target has no {key}").hint(EXAMPLE)));
     let optional = |key: &str| get(key).map(|value| scalar(text, value)).transpose();
 
     let driver = require("driver")?;
     let driver = Some(scalar(text, driver)?.parse().map_err(|cause| (driver.span(), cause))?);
     let capability = get("compute-capability").map(|value| {
         let capability = Gpu::named(&scalar(text, value)?).ok().and_then(|gpu| gpu.capability);
-        capability.ok_or_else(|| (value.span(), "this is no compute capability\nhint: write it as in 8.6".to_owned()))
+        capability.ok_or_else(|| (value.span(), message!("this is no compute capability").hint("write it as in 8.6")))
     });
     let capability = capability.transpose()?;
     let gpus = require("gpu")?;
@@ -118,7 +120,7 @@ fn entry(text: &str, table: &Value) -> Result<Vec<NodeType>, Mistake> {
 }
 
 /// A given capability stands in for a name that our tables lack.
-fn gpu(name: &str, capability: Option<Version>) -> Result<Gpu, String> {
+fn gpu(name: &str, capability: Option<Version>) -> Result<Gpu, Message> {
     match capability {
         Some(capability) => Ok(Gpu::named(name).unwrap_or_else(|_| Gpu::with_capability(name, capability))),
         None => targets::gpu(name),
@@ -131,7 +133,7 @@ fn scalar(text: &str, value: &Value) -> Result<String, Mistake> {
         DeValue::String(string) if string.trim().is_empty() => Err((value.span(), "this value is empty".into())),
         DeValue::String(string) => Ok(string.trim().to_owned()),
         DeValue::Integer(_) | DeValue::Float(_) => Ok(text.get(value.span()).unwrap_or_default().to_owned()),
-        other => Err((value.span(), format!("expected text in quotes, found {}", other.type_str()))),
+        other => Err((value.span(), message!("expected text in quotes, found {}", other.type_str()))),
     }
 }
 
@@ -171,10 +173,11 @@ mod tests {
         for (rest, line, cause) in cases {
             let text = format!("{good}{rest}");
             let (span, found) = parse(&text).unwrap_err();
+            let found = crate::report::render(crate::report::Level::Error, found);
             assert_eq!(text[..span.start].matches('\n').count() + 1, line, "{rest}");
             assert!(found.contains(cause), "{rest}: {found}");
         }
-        assert!(parse("version = 2").unwrap_err().1.contains("version 1"));
-        assert!(parse("# nothing").unwrap_err().1.contains("no target"));
+        assert!(parse("version = 2").unwrap_err().1.text.contains("version 1"));
+        assert!(parse("# nothing").unwrap_err().1.text.contains("no target"));
     }
 }

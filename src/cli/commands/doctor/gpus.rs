@@ -11,6 +11,7 @@ use crate::host::devices::{self, Gpu};
 use crate::host::driver::{Driver, Missing, missing_node};
 use crate::host::libraries::HostLibraries;
 use crate::host::nvml::{self, ComputeMode, GpuState, Survey};
+use crate::report::{Hint, message};
 use crate::request::settings::Settings;
 
 pub struct Gpus {
@@ -104,7 +105,7 @@ impl Gpus {
         let allocation = Allocation::find(&self.gpus);
         report.row("allocation", allocation.to_string());
         if let Some(fault) = &allocation.fault {
-            report.problem_from("allocation", fault, "");
+            report.problem_from("allocation", fault.clone(), "");
         }
         match &allocation.job {
             Some(job) if allocation.grant == Grant::NoGpu && !self.gpus.is_empty() => {
@@ -146,7 +147,7 @@ impl Gpus {
         }
         if let Some(Err(error)) = self.survey.as_ref().filter(|_| self.gpus.iter().any(|gpu| gpu.is_open)) {
             let fix = "if nvidia-smi fails on this node too, ask an administrator to repair the driver";
-            report.problem("driver", format!("the GPUs' modes are unknown: {error:#}"), fix);
+            report.problem("driver", message!("the GPUs' modes are unknown").because(error).text, fix);
         }
         let libraries: Vec<String> =
             driver.libraries.iter().map(|library| library.path.display().to_string()).collect();
@@ -165,15 +166,15 @@ impl Gpus {
 
     /// Entries of several nodes can be appended to one file.
     pub fn as_target(&self, name: String) -> Result<String> {
-        const HINT: &str = "hint: run it on a GPU node, as in `srun --gres=gpu:1 gpurun doctor --target NAME`";
-        let driver = self.version().with_context(|| format!("this node has no NVIDIA driver\n{HINT}"))?.to_owned();
+        const HINT: &str = "run it on a GPU node, as in `srun --gres=gpu:1 gpurun doctor --target NAME`";
+        let driver = self.version().context("this node has no NVIDIA driver").hint(HINT)?.to_owned();
         let mut kinds: Vec<(String, Option<String>)> = (self.described().into_iter())
             .filter_map(|gpu| Some((gpu.model.or_else(|| gpu.compute_capability.clone())?, gpu.compute_capability)))
             .collect();
         kinds.sort();
         kinds.dedup_by(|later, earlier| later.0 == earlier.0);
         let (gpu, compute_capability) = match &kinds[..] {
-            [] => bail!("this node shows no GPU model\n{HINT}"),
+            [] => bail!(message!("this node shows no GPU model").hint(HINT)),
             [(model, capability)] => (model.as_str().into(), capability.clone()),
             several => (several.iter().map(|(model, _)| model.as_str()).collect::<Vec<_>>().into(), None),
         };

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use self::gpus::Gpus;
-use crate::report::{self, printable};
+use crate::report::{self, Message, printable};
 use crate::request::settings::Settings;
 
 const SCHEMA: u32 = 1;
@@ -83,10 +83,10 @@ impl Report {
         self.problems.push(Problem { topic, cause, fix });
     }
 
-    /// For a message in the usual form, `cause\nhint: remedy`.
-    fn problem_from(&mut self, topic: &str, message: &str, usual_fix: &str) {
-        let (cause, fix) = message.split_once("\nhint: ").unwrap_or((message, usual_fix));
-        self.problem(topic, cause, fix);
+    /// The message's own hint beats `usual_fix`.
+    fn problem_from(&mut self, topic: &str, message: impl Into<Message>, usual_fix: &str) {
+        let Message { text, hints, .. } = message.into();
+        self.problem(topic, text, hints.first().map_or(usual_fix, String::as_str));
     }
 
     fn to_text(&self) -> String {

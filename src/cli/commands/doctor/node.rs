@@ -11,6 +11,7 @@ use super::Report;
 use crate::host::hooks::{self, Circumstances, State};
 use crate::host::namespaces::{Restrictions, explain};
 use crate::host::{self, probe};
+use crate::report::Message;
 use crate::request::settings::{Settings, folders};
 
 /// Says whether a container can start.
@@ -24,7 +25,7 @@ pub fn kernel(report: &mut Report) -> Result<bool> {
     let probe = probe::run().context("cannot try the kernel's features")?;
     match probe.namespaces {
         Ok(()) => report.row("user namespaces", "work"),
-        Err(errno) => report.problem_from("user namespaces", &explain(errno).to_string(), "tell an administrator"),
+        Err(errno) => report.problem_from("user namespaces", explain(errno), "tell an administrator"),
     }
     let restrictions = Restrictions::read();
     report.row(
@@ -82,7 +83,7 @@ pub fn hooks(report: &mut Report, settings: &Settings) -> Result<()> {
         State::Applies(_, reason) => ("applied", reason.clone()),
         State::Idle(unmet) => ("idle", unmet.clone()),
         State::Disabled => ("disabled", "by the configuration".into()),
-        State::Broken(error) => ("broken", format!("{error:#}")),
+        State::Broken(error) => ("broken", Message::from(error).text),
     };
     let groups = ["applied", "idle", "disabled"].into_iter().filter_map(|wanted| {
         let members = entries.iter().filter(|entry| describe(&entry.state).0 == wanted);
@@ -93,8 +94,8 @@ pub fn hooks(report: &mut Report, settings: &Settings) -> Result<()> {
     let mut facts = Vec::new();
     for entry in &entries {
         let (state, reason) = describe(&entry.state);
-        if let State::Broken(_) = entry.state {
-            report.problem_from("hooks", &reason, "correct the file, or remove it");
+        if let State::Broken(error) = &entry.state {
+            report.problem_from("hooks", error, "correct the file, or remove it");
         }
         facts.push(
             json!({"name": entry.name, "state": state, "reason": reason, "file": entry.file.as_deref().map(shown)}),
@@ -108,7 +109,9 @@ pub fn storage(report: &mut Report, settings: &Settings) {
     let list = |paths: &[PathBuf]| paths.iter().map(|path| shown(path)).collect::<Vec<_>>();
     let (files, folders) = (list(&settings.files), list(&settings.folders));
     match &settings.failure {
-        Some(failure) => report.problem_from("configuration", failure, "correct the file: launches fail until then"),
+        Some(failure) => {
+            report.problem_from("configuration", failure.clone(), "correct the file: launches fail until then")
+        }
         None if files.is_empty() => {
             report.row("configuration", format!("none; config.toml would be read from {}", folders.join(" and ")));
         }
