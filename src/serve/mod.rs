@@ -2,7 +2,6 @@
 
 mod answers;
 mod block_cache;
-mod census;
 mod cpu;
 mod eviction;
 mod lifetime;
@@ -12,7 +11,6 @@ mod process;
 mod protocol;
 mod read_error;
 mod reader;
-mod resident;
 mod resources;
 mod session;
 mod spin;

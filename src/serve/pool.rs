@@ -33,10 +33,6 @@ impl Pool {
         state.working
     }
 
-    pub fn is_at_work(&self) -> bool {
-        lock(&self.state).working > 0
-    }
-
     /// The listener turns to slow work. Whoever finishes first takes its place, unless `relief` calls for one now, from
     /// a pool of at most that many. Returns whether the caller should start a thread for it.
     pub fn leave(&self, relief: Option<usize>) -> bool {

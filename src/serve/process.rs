@@ -10,7 +10,6 @@ use nix::sched::CpuSet;
 use nix::unistd::{getegid, geteuid};
 
 use super::answers::Filesystem;
-use super::census::Census;
 use super::lifetime::{self, Hold};
 use super::prefetch::Prefetcher;
 use super::session::{Helpers, Session};
@@ -25,10 +24,6 @@ const SLOW_STORAGE_GRACE: Duration = Duration::from_millis(300);
 
 /// How often a busy server saves its profile.
 const SAVING_INTERVAL: Duration = Duration::from_millis(200);
-
-/// For how long after its last request a job is watched, to free the kernel's cache beside its exit. For a longer job
-/// that saves less than a hundredth.
-const EXIT_WATCH: Duration = Duration::from_secs(10);
 
 /// An export, with what the launcher has given it.
 pub struct Assignment {
@@ -67,7 +62,6 @@ pub fn run(
 ) -> u8 {
     let launching = Hold::new();
     resources::withhold(withheld);
-    resources::set_has_ranks(rendezvous.is_some());
     drop_capabilities();
     resources::lift_soft_limits();
     memory::keep_freed();
@@ -129,15 +123,10 @@ fn start_companion(RendezvousThread { run, .. }: RendezvousThread) {
 }
 
 fn keep_house(sessions: &[Arc<Session>]) -> ! {
-    let (mut saved, mut has_rested, mut census) = (Instant::now(), false, Census::NotTaken);
+    let mut saved = Instant::now();
     lifetime::watch(|quiet| {
         resources::spread();
-        has_rested &= !quiet.is_zero();
-        if !has_rested {
-            has_rested = rest_and_save(sessions, quiet, &mut saved);
-        }
-        let is_watching = quiet < EXIT_WATCH && watch_exit(sessions, &mut census);
-        is_watching || !has_rested
+        !rest_and_save(sessions, quiet, &mut saved)
     })
 }
 
@@ -154,19 +143,6 @@ fn rest_and_save(sessions: &[Arc<Session>], quiet: Duration, saved: &mut Instant
         *saved = Instant::now();
     }
     rests
-}
-
-/// Frees the kernel's cache once the job is exiting, unless a rank may still come. Returns whether to look again.
-fn watch_exit(sessions: &[Arc<Session>], census: &mut Census) -> bool {
-    let is_much = || sessions.iter().any(|session| session.resident.is_much());
-    if census.is_over() || resources::has_ranks() || !is_much() || resources::cpus() == 1 {
-        return false;
-    }
-    *census = census.next();
-    if *census == Census::Ended {
-        sessions.iter().for_each(|session| session.evict());
-    }
-    !census.is_over()
 }
 
 /// Under `--fakeroot` the job has capabilities in its namespace, and the server cannot reach the job's standard error

@@ -126,14 +126,6 @@ pub fn reply_header(unique: u64, body_length: usize, error: Option<Errno>) -> [u
     header
 }
 
-/// Tells the kernel to drop a stretch of a file from its cache.
-pub fn invalidation(node: u64, offset: u64, length: u64) -> Vec<u8> {
-    let (mut notice, size, code, unasked) = (Body::default(), 40, 2, 0);
-    notice.words(&[size, code]);
-    notice.longs(&[unasked, node, offset, length]);
-    notice.0
-}
-
 /// A node as the kernel sees it.
 pub struct Node {
     pub number: u64,

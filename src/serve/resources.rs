@@ -1,13 +1,13 @@
 //! What the job allows the server: CPUs, by affinity and by the control group's quota, and memory.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
-use super::{census, lock};
+use super::lock;
 
 /// For the caches of all exports together. The rest of the server's 128 MiB is for buffers and for prefetching.
 const CACHE_MEMORY: u64 = 40 << 20;
@@ -16,7 +16,6 @@ const STACK_SIZE: usize = 256 << 10;
 
 /// Zero until it is known.
 static CPUS: AtomicUsize = AtomicUsize::new(0);
-static HAS_RANKS: AtomicBool = AtomicBool::new(false);
 /// The job's CPUs, while the server still keeps to the one that it shares with the launcher.
 static WITHHELD: Mutex<Option<CpuSet>> = Mutex::new(None);
 
@@ -39,15 +38,6 @@ pub fn cpus() -> usize {
     CPUS.load(Relaxed)
 }
 
-pub fn set_has_ranks(has_ranks: bool) {
-    HAS_RANKS.store(has_ranks, Relaxed);
-}
-
-/// Whether several ranks use this server. They may come at any time, and are likely to keep its CPUs busy.
-pub fn has_ranks() -> bool {
-    HAS_RANKS.load(Relaxed)
-}
-
 /// Lets every thread of the server use the CPUs of `rank` too. It starts with the first rank's, often a single core.
 pub fn add_cpus_of(rank: Pid) {
     spread();
@@ -63,8 +53,9 @@ pub fn add_cpus_of(rank: Pid) {
 }
 
 fn run_on(cpus: &CpuSet) {
-    for thread in census::numbers_in("/proc/self/task".as_ref()).into_iter().flatten() {
-        let _ = sched_setaffinity(Pid::from_raw(thread as i32), cpus);
+    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    for thread in threads.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        let _ = sched_setaffinity(Pid::from_raw(thread), cpus);
     }
 }
 

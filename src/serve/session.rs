@@ -18,18 +18,13 @@ use super::lifetime::{self, Hold};
 use super::pool::Pool;
 use super::prefetch::Prefetcher;
 use super::protocol::{self, Operation, REQUEST_SIZE, Request};
-use super::resident::{Resident, SPAN};
-use super::spin::{Patience, Spin};
+use super::spin::Spin;
 use super::{read_error, resources};
 
 const MOST_WORKERS: usize = 12;
 /// A launch takes about this many requests. It shares a CPU with one worker, which must not spin or call another.
 const LAUNCH_REQUESTS: usize = 128;
 const LAUNCH_TIME: Duration = Duration::from_millis(20);
-/// With this many CPUs, a job that is starting leaves one for a listener that stays awake.
-const AMPLE_CPUS: usize = 4;
-
-static PATIENCE: Patience = Patience::new();
 
 /// What makes an export faster, where the settings allow it.
 pub struct Helpers {
@@ -39,7 +34,6 @@ pub struct Helpers {
 
 pub struct Session {
     pub helpers: Helpers,
-    pub resident: Resident,
     device: File,
     image: PathBuf,
     filesystem: Filesystem,
@@ -54,7 +48,6 @@ impl Session {
         let hold = Hold::new();
         Arc::new(Session {
             helpers,
-            resident: Resident::default(),
             device,
             image,
             filesystem,
@@ -77,19 +70,6 @@ impl Session {
         self.filesystem.squashfs.iter().for_each(|squashfs| squashfs.forget());
     }
 
-    /// Empties the kernel's cache of large files. Call it only when no process of the job runs: the kernel waits for
-    /// each page that is being read, and a server that was killed meanwhile could never end.
-    pub fn evict(&self) {
-        let is_fetching = || self.helpers.prefetcher.as_ref().is_some_and(|prefetcher| prefetcher.is_at_work());
-        for (node, offset) in self.resident.take() {
-            if is_fetching() || self.has_request() || self.pool.is_at_work() {
-                return;
-            }
-            // It fails for a file that the kernel has forgotten.
-            let _ = (&self.device).write(&protocol::invalidation(node, offset, SPAN));
-        }
-    }
-
     pub fn is_on_slow_storage(&self) -> bool {
         self.filesystem.squashfs.as_ref().is_some_and(|squashfs| squashfs.is_on_slow_storage())
     }
@@ -104,12 +84,8 @@ impl Session {
             // On slow storage another worker may take over, and this one sleep for good.
             let is_over = || !is_launching || self.is_on_slow_storage() || !self.awaits_request(began + LAUNCH_TIME);
             after_launch.take_if(|_| is_over()).into_iter().for_each(|call| call());
-            if !is_launching {
-                if self.may_stay_awake(others_working) {
-                    spin.wait_patiently(&PATIENCE, || self.has_request());
-                } else if !was_slow && others_working + 1 < resources::cpus() {
-                    spin.wait(|| self.has_request());
-                }
+            if !is_launching && !was_slow && others_working + 1 < resources::cpus() {
+                spin.wait(|| self.has_request());
             }
             let length = match (&self.device).read(&mut buffer) {
                 Ok(length) => length,
@@ -132,13 +108,6 @@ impl Session {
                 others_working = self.pool.listen(true);
             }
         }
-    }
-
-    /// Settings that forbid prefetching forbid this other use of idle CPUs too.
-    fn may_stay_awake(&self, others_working: usize) -> bool {
-        // Each worker at work has a fetcher or a thread of the job beside it.
-        let has_idle_cpus = 2 * others_working + AMPLE_CPUS <= resources::cpus() && !resources::has_ranks();
-        has_idle_cpus && self.helpers.prefetcher.is_some() && PATIENCE.is_left()
     }
 
     fn has_request(&self) -> bool {
@@ -174,9 +143,6 @@ impl Session {
             return;
         }
         lifetime::note_activity();
-        if let Operation::Read { offset, size } = request.operation {
-            self.resident.note(request.node, offset, size);
-        }
         let prefetcher = self.helpers.prefetcher.as_ref();
         let answer = AssertUnwindSafe(|| {
             prefetcher.inspect(|prefetcher| prefetcher.observe(request, self.is_on_slow_storage()));

@@ -38,6 +38,11 @@ pub fn isolate(kept: &[RawFd]) -> io::Result<()> {
     Ok(())
 }
 
+/// A thread counts as gone from the moment it starts to free its memory, well before it lets go of its mounts.
+pub fn is_alive(thread: u32) -> bool {
+    std::fs::read_link(format!("/proc/{thread}/exe")).is_ok()
+}
+
 struct OpenFile {
     file: File,
     number: u64,

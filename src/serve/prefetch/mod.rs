@@ -14,12 +14,11 @@ use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use self::fetcher::Fetcher;
+use self::fetcher::{Fetcher, is_alive};
 use self::forecast::{BOLD, CAUTIOUS, Forecast};
 use self::profile::ProfileFile;
 pub use self::step::PART_SIZE;
 use self::step::{Action, Place, QuickHash, Step};
-use super::census::is_alive;
 use super::protocol::{self, Node, Operation, ROOT, Request};
 use super::{Reader, lock, resources};
 use crate::format::tree::Kind;
@@ -104,11 +103,6 @@ impl Prefetcher {
 
     pub fn is_fetcher(&self, thread: u32) -> bool {
         lock(&self.state).fetchers.contains(&thread)
-    }
-
-    pub fn is_at_work(&self) -> bool {
-        let state = lock(&self.state);
-        state.started > state.waiting
     }
 
     /// Learns the path of a node, which later requests give only by number.

@@ -1,7 +1,6 @@
 //! The SquashFS reader and the image server.
 
 mod damage;
-mod ending;
 mod files;
 mod launching;
 mod learning;
