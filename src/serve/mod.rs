@@ -21,7 +21,7 @@ use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
@@ -29,7 +29,7 @@ use nix::unistd::{Pid, getegid, geteuid};
 
 pub use self::cpu::{Cpu, Pin};
 pub use self::prefetch::PART_SIZE;
-use self::process::Assignment;
+use self::process::{Assignment, Shared};
 pub use self::reader::Reader;
 pub use self::stubs::Stub;
 use crate::request::settings::Settings;
@@ -57,12 +57,12 @@ pub struct RendezvousThread {
 }
 
 /// That thread's handle on the server.
-pub struct Control;
+pub struct Control(Arc<Shared>);
 
 impl Control {
     /// Lets the server use the CPUs of a rank that has joined.
     pub fn welcome(&self, rank: Pid) {
-        resources::add_cpus_of(rank);
+        self.0.cpus.add_those_of(rank);
     }
 }
 

@@ -10,8 +10,9 @@ use nix::sched::CpuSet;
 use nix::unistd::{getegid, geteuid};
 
 use super::answers::Filesystem;
-use super::lifetime::{self, Hold};
+use super::lifetime::{Activity, Hold};
 use super::prefetch::Prefetcher;
+use super::resources::Cpus;
 use super::session::{Helpers, Session};
 use super::stubs::Stubbed;
 use super::{Control, Export, RELEASED, Reader, RendezvousThread, resources};
@@ -25,6 +26,12 @@ const SLOW_STORAGE_GRACE: Duration = Duration::from_millis(300);
 /// How often a busy server saves its profile.
 const SAVING_INTERVAL: Duration = Duration::from_millis(200);
 
+/// The state that all of the server's threads share. Each export has the rest in its [`Session`].
+pub struct Shared {
+    pub cpus: Cpus,
+    pub activity: Activity,
+}
+
 /// An export, with what the launcher has given it.
 pub struct Assignment {
     pub export: Export,
@@ -35,7 +42,7 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    fn into_session(self) -> Arc<Session> {
+    fn into_session(self, shared: &Arc<Shared>, hold: &Arc<Hold>) -> Arc<Session> {
         let Assignment { export: Export { reader, stubs, is_layer }, device, memory, prefetches } = self;
         reader.squashfs.iter().for_each(|squashfs| squashfs.set_memory(memory));
         let (size, prefetcher) = (reader.size(), prefetches.then(|| Prefetcher::new(reader.clone(), memory / 2)));
@@ -49,7 +56,7 @@ impl Assignment {
             features: 0.into(),
             credit: 0.into(),
         };
-        Session::new(device, volume.path, filesystem, Helpers { block_cache, prefetcher })
+        Session::new(device, volume.path, filesystem, Helpers { block_cache, prefetcher }, shared.clone(), hold.clone())
     }
 }
 
@@ -60,12 +67,12 @@ pub fn run(
     rendezvous: Option<RendezvousThread>,
     withheld: Option<CpuSet>,
 ) -> u8 {
-    let launching = Hold::new();
-    resources::withhold(withheld);
+    let hold = Arc::new(Hold);
+    let shared = Arc::new(Shared { cpus: Cpus::new(withheld), activity: Activity::default() });
     drop_capabilities();
     resources::lift_soft_limits();
     memory::keep_freed();
-    let sessions: Vec<_> = assignments.into_iter().map(Assignment::into_session).collect();
+    let sessions: Vec<_> = assignments.into_iter().map(|assignment| assignment.into_session(&shared, &hold)).collect();
     let first = sessions.first().cloned();
     if first.is_some() && next_word(&news).is_err() {
         return 1;
@@ -75,9 +82,11 @@ pub fn run(
         if follow_launcher(news, &sessions).is_err() {
             exit_now(1);
         }
-        rendezvous.into_iter().for_each(start_companion);
-        drop(launching);
-        keep_house(&sessions)
+        if let Some(rendezvous) = rendezvous {
+            start_rendezvous(rendezvous, Control(shared.clone()), hold.clone());
+        }
+        drop(hold);
+        keep_house(&shared, &sessions)
     };
     let start_managing = move || resources::spawn("gpurun-house", manage);
     // Starting a thread is a thirtieth of a launch. With one mount and no ranks it can wait, and the job can do without.
@@ -114,18 +123,17 @@ fn follow_launcher(news: PipeReader, sessions: &[Arc<Session>]) -> io::Result<()
     Ok(())
 }
 
-fn start_companion(RendezvousThread { run, .. }: RendezvousThread) {
-    let hold = Hold::new();
+fn start_rendezvous(RendezvousThread { run, .. }: RendezvousThread, control: Control, hold: Arc<Hold>) {
     let _ = resources::spawn("gpurun-ranks", move || {
-        run(Control);
+        run(control);
         drop(hold);
     });
 }
 
-fn keep_house(sessions: &[Arc<Session>]) -> ! {
+fn keep_house(shared: &Shared, sessions: &[Arc<Session>]) -> ! {
     let mut saved = Instant::now();
-    lifetime::watch(|quiet| {
-        resources::spread();
+    shared.activity.watch(|quiet| {
+        shared.cpus.spread();
         !rest_and_save(sessions, quiet, &mut saved)
     })
 }

@@ -14,41 +14,49 @@ const CACHE_MEMORY: u64 = 40 << 20;
 /// Fixed, because `ulimit -s` may be anything.
 const STACK_SIZE: usize = 256 << 10;
 
-/// Zero until it is known.
-static CPUS: AtomicUsize = AtomicUsize::new(0);
-/// The job's CPUs, while the server still keeps to the one that it shares with the launcher.
-static WITHHELD: Mutex<Option<CpuSet>> = Mutex::new(None);
-
-pub fn withhold(cpus: Option<CpuSet>) {
-    *lock(&WITHHELD) = cpus;
+/// The CPUs that the server's threads run on.
+pub struct Cpus {
+    /// Zero until it is known.
+    count: AtomicUsize,
+    /// The job's CPUs, while the server still keeps to the one that it shares with the launcher.
+    withheld: Mutex<Option<CpuSet>>,
 }
 
-/// Lets every thread of the server use all of the job's CPUs.
-pub fn spread() {
-    let mut withheld = lock(&WITHHELD);
-    withheld.take().inspect(run_on);
-}
+impl Cpus {
+    pub fn new(withheld: Option<CpuSet>) -> Cpus {
+        Cpus { count: 0.into(), withheld: withheld.into() }
+    }
 
-pub fn cpus() -> usize {
-    if CPUS.load(Relaxed) == 0 {
-        spread();
+    /// Lets every thread use all of the job's CPUs.
+    pub fn spread(&self) {
+        let mut withheld = lock(&self.withheld);
+        withheld.take().inspect(run_on);
+    }
+
+    pub fn count(&self) -> usize {
+        let known = self.count.load(Relaxed);
+        if known > 0 {
+            return known;
+        }
+        self.spread();
         // The standard library reads both the affinity and the quota, of either version of control groups.
-        CPUS.store(std::thread::available_parallelism().map_or(1, usize::from), Relaxed);
+        let count = std::thread::available_parallelism().map_or(1, usize::from);
+        self.count.store(count, Relaxed);
+        count
     }
-    CPUS.load(Relaxed)
-}
 
-/// Lets every thread of the server use the CPUs of `rank` too. It starts with the first rank's, often a single core.
-pub fn add_cpus_of(rank: Pid) {
-    spread();
-    let (Ok(mut ours), Ok(theirs)) = (sched_getaffinity(Pid::this()), sched_getaffinity(rank)) else { return };
-    let before = ours;
-    for cpu in (0..CpuSet::count()).filter(|&cpu| theirs.is_set(cpu) == Ok(true)) {
-        let _ = ours.set(cpu);
-    }
-    if ours != before {
-        run_on(&ours);
-        CPUS.store(0, Relaxed);
+    /// Lets every thread use the CPUs of `rank` too. The server starts with the first rank's, often a single core.
+    pub fn add_those_of(&self, rank: Pid) {
+        self.spread();
+        let (Ok(mut ours), Ok(theirs)) = (sched_getaffinity(Pid::this()), sched_getaffinity(rank)) else { return };
+        let before = ours;
+        for cpu in (0..CpuSet::count()).filter(|&cpu| theirs.is_set(cpu) == Ok(true)) {
+            let _ = ours.set(cpu);
+        }
+        if ours != before {
+            run_on(&ours);
+            self.count.store(0, Relaxed);
+        }
     }
 }
 

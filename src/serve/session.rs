@@ -5,8 +5,8 @@ use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -14,12 +14,13 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::answers::{Failure, Filesystem, Reply};
 use super::block_cache::DiskBlockCache;
-use super::lifetime::{self, Hold};
+use super::lifetime::Hold;
 use super::pool::Pool;
 use super::prefetch::Prefetcher;
+use super::process::Shared;
 use super::protocol::{self, Operation, REQUEST_SIZE, Request};
 use super::spin::Spin;
-use super::{read_error, resources};
+use super::{lock, read_error, resources};
 
 const MOST_WORKERS: usize = 12;
 /// A launch takes about this many requests. It shares a CPU with one worker, which must not spin or call another.
@@ -37,21 +38,30 @@ pub struct Session {
     device: File,
     image: PathBuf,
     filesystem: Filesystem,
-    hold: Hold,
+    shared: Arc<Shared>,
+    /// Until the mount has gone.
+    hold: Mutex<Option<Arc<Hold>>>,
     pool: Pool,
     requests: AtomicUsize,
     has_reported: AtomicBool,
 }
 
 impl Session {
-    pub fn new(device: File, image: PathBuf, filesystem: Filesystem, helpers: Helpers) -> Arc<Session> {
-        let hold = Hold::new();
+    pub fn new(
+        device: File,
+        image: PathBuf,
+        filesystem: Filesystem,
+        helpers: Helpers,
+        shared: Arc<Shared>,
+        hold: Arc<Hold>,
+    ) -> Arc<Session> {
         Arc::new(Session {
             helpers,
             device,
             image,
             filesystem,
-            hold,
+            shared,
+            hold: Some(hold).into(),
             pool: Pool::default(),
             requests: 0.into(),
             has_reported: false.into(),
@@ -84,7 +94,7 @@ impl Session {
             // On slow storage another worker may take over, and this one sleep for good.
             let is_over = || !is_launching || self.is_on_slow_storage() || !self.awaits_request(began + LAUNCH_TIME);
             after_launch.take_if(|_| is_over()).into_iter().for_each(|call| call());
-            if !is_launching && !was_slow && others_working + 1 < resources::cpus() {
+            if !is_launching && !was_slow && others_working + 1 < self.shared.cpus.count() {
                 spin.wait(|| self.has_request());
             }
             let length = match (&self.device).read(&mut buffer) {
@@ -93,7 +103,7 @@ impl Session {
                 Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR | libc::EAGAIN)) => {
                     continue;
                 }
-                Err(_) => return self.hold.release(),
+                Err(_) => return drop(lock(&self.hold).take()),
             };
             let Some(request) = Request::parse(&buffer[..length]) else { continue };
             let is_slow = matches!(request.operation, Operation::Read { .. }) || self.is_on_slow_storage();
@@ -130,7 +140,7 @@ impl Session {
         if is_launching && !is_storage_slow {
             return None;
         }
-        match resources::cpus() {
+        match self.shared.cpus.count() {
             _ if is_storage_slow => Some(MOST_WORKERS),
             1 => None,
             2 if !self.has_request() => None,
@@ -142,10 +152,10 @@ impl Session {
         if matches!(request.operation, Operation::Notice) {
             return;
         }
-        lifetime::note_activity();
+        self.shared.activity.note();
         let prefetcher = self.helpers.prefetcher.as_ref();
         let answer = AssertUnwindSafe(|| {
-            prefetcher.inspect(|prefetcher| prefetcher.observe(request, self.is_on_slow_storage()));
+            prefetcher.inspect(|prefetcher| prefetcher.observe(request, &self.shared.cpus, self.is_on_slow_storage()));
             self.filesystem.answer(request, reply, &mut |parent, name, node| {
                 prefetcher.inspect(|prefetcher| prefetcher.witness(parent, name, node));
             })

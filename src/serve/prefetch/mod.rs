@@ -20,6 +20,7 @@ use self::profile::ProfileFile;
 pub use self::step::PART_SIZE;
 use self::step::{Action, Place, QuickHash, Step};
 use super::protocol::{self, Node, Operation, ROOT, Request};
+use super::resources::Cpus;
 use super::{Reader, lock, resources};
 use crate::format::tree::Kind;
 
@@ -122,7 +123,7 @@ impl Prefetcher {
     }
 
     /// Call it before answering, so that the fetchers work meanwhile.
-    pub fn observe(self: &Arc<Self>, request: &Request, is_storage_slow: bool) {
+    pub fn observe(self: &Arc<Self>, request: &Request, cpus: &Cpus, is_storage_slow: bool) {
         let mut state = lock(&self.state);
         let Some(Name { place, size, .. }) = state.names.get(&request.node) else { return };
         let steps = steps_of(request.operation, place, *size);
@@ -131,7 +132,7 @@ impl Prefetcher {
             state.steps += 1;
             state.reads += usize::from(matches!(request.operation, Operation::Read { .. }));
             if state.reads >= WAKING_READS || state.steps >= WAKING_STEPS {
-                let spare_cpus = resources::cpus() - 1;
+                let spare_cpus = cpus.count() - 1;
                 let wanted = if is_storage_slow { MOST_FETCHERS } else { spare_cpus.min(MOST_FETCHERS) };
                 if wanted > 0 && state.unreachable != Some(request.asker) {
                     state.predict(request, &steps, wanted >= IDLE_CORES);
