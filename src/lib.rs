@@ -4,6 +4,7 @@
 #![doc(hidden)]
 
 pub mod build;
+pub mod cache;
 pub mod cli;
 pub mod cuda;
 pub mod format;

@@ -1,6 +1,7 @@
 //! Bytes to values and back. Nothing here trusts a size or an offset that it reads.
 
 pub mod codec;
+pub mod digest;
 pub mod elf;
 pub mod ext;
 pub mod fatbin;

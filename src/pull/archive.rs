@@ -11,15 +11,16 @@ use anyhow::{Context, Result, bail, ensure};
 use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, Digest, ImageIndex};
 use serde::Deserialize;
 
-use super::atomic_file::AtomicFile;
+use super::Fetch;
 use super::convert::{self, Conversion, Provenance};
-use super::layers::stream::{self, Codec, RegionReader};
+use super::layers::stream::{self, Codec};
 use super::layers::{self, Layer, tarball};
 use super::oci::{self, Configuration, MAX_DOCUMENT_SIZE, MAX_LAYERS, Platform};
 use super::paths::split_name;
 use super::reference::Reference;
-use super::{Fetch, digest};
-use crate::format::region::Region;
+use crate::cache::atomic_file::AtomicFile;
+use crate::format::digest;
+use crate::format::region::{Region, RegionReader};
 use crate::report::{Message, message};
 
 const INDEX: &str = "index.json";

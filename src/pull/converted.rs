@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 
 use super::archive::{self, Archive};
-use super::atomic_file::AtomicFile;
 use super::convert::{self, Conversion};
 use super::{Fetch, IMAGE_MODE};
+use crate::cache::atomic_file::AtomicFile;
 use crate::image::content::Content;
 use crate::image::{self, Image};
 

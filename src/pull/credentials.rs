@@ -11,8 +11,8 @@ use docker_credential::{CredentialRetrievalError as Retrieval, DockerCredential}
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use serde_json::{Map, Value, json};
 
-use super::atomic_file;
 use super::reference::{DOCKER_HUB, registry_name};
+use crate::cache::atomic_file;
 use crate::format::text;
 use crate::report::{self, Hint};
 use crate::request::settings::folders;

@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 
-use super::atomic_file::AtomicFile;
-use super::cache::Cache;
 use super::credentials::{self, Credential};
 use super::oci::Platform;
+use crate::cache::atomic_file::AtomicFile;
+use crate::cache::images::Cache;
 use crate::report::{self, message};
 use crate::request::settings::Settings;
 use crate::request::{FetchRequest, variables};

@@ -4,13 +4,10 @@
 //! that becomes an entry of the `cache` or the user's `output`. All of it runs in a `child`.
 
 mod archive;
-mod atomic_file;
-pub mod cache;
-
+pub mod cached;
 mod convert;
 mod converted;
 pub mod credentials;
-mod digest;
 mod fetch;
 pub mod layers;
 mod oci;
@@ -26,14 +23,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use self::atomic_file::Existing;
-use self::cache::Purpose;
+use self::cached::Purpose;
 pub use self::convert::Conversion;
 use self::converted::Converted;
 pub use self::fetch::Fetch;
 pub use self::output::Output;
 pub use self::remote::repository::check_login;
 pub use self::source::Source;
+use crate::cache::atomic_file::{self, Existing};
 use crate::format::squashfs::write::{Compression, Packing};
 use crate::image::Image;
 use crate::image::content::Content;

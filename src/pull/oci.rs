@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use oci_spec::image::{Config, Descriptor, Digest, ImageIndex, ImageManifest};
 use serde::Deserialize;
 
-use super::digest;
+use crate::format::digest;
 use crate::image::architecture;
 use crate::report::{self, message};
 

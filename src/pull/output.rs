@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::IMAGE_MODE;
-use super::atomic_file::{self, AtomicFile, Existing, PARTIAL, folder_of};
 use super::convert::Conversion;
+use crate::cache::atomic_file::{self, AtomicFile, Existing, PARTIAL, folder_of};
 use crate::image::{self, Image};
 use crate::report::message;
 use crate::report::progress::Task;

@@ -8,7 +8,7 @@ use std::fmt::{self, Display};
 use anyhow::{Result, ensure};
 use oci_spec::image::Digest;
 
-use super::digest;
+use crate::format::digest;
 
 pub const DOCKER_HUB: &str = "docker.io";
 const DOCKER_HUB_ALIASES: [&str; 3] = ["index.docker.io", "registry-1.docker.io", "registry.hub.docker.com"];

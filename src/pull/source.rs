@@ -10,13 +10,13 @@ use anyhow::{Context, Result, bail};
 use ureq::http::Uri;
 
 use super::archive::{self, Archive};
-use super::atomic_file::AtomicFile;
 use super::convert::{self, Conversion};
 use super::reference::{Reference, Version};
 use super::remote::repository::Repository;
 use super::remote::retry::Patience;
 use super::remote::{pull, url, web};
 use super::{Converted, Fetch, IMAGE_MODE};
+use crate::cache::atomic_file::AtomicFile;
 use crate::image::{self, Image};
 use crate::report::{Message, message};
 

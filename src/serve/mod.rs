@@ -1,9 +1,7 @@
 //! Serves image file systems over FUSE, from a process of its own.
 
 mod answers;
-mod block_cache;
 mod cpu;
-mod eviction;
 mod lifetime;
 mod pool;
 mod prefetch;

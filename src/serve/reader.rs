@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::block_cache::DiskBlockCache;
+use crate::cache::blocks::DiskBlockCache;
 use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::Tree;
 use crate::image::{Image, Volume};

@@ -13,7 +13,6 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::answers::{Failure, Filesystem, Reply};
-use super::block_cache::DiskBlockCache;
 use super::lifetime::Hold;
 use super::pool::Pool;
 use super::prefetch::Prefetcher;
@@ -21,6 +20,7 @@ use super::process::Shared;
 use super::protocol::{self, Operation, REQUEST_SIZE, Request};
 use super::spin::Spin;
 use super::{lock, read_error, resources};
+use crate::cache::blocks::DiskBlockCache;
 
 const MOST_WORKERS: usize = 12;
 /// A launch takes about this many requests. It shares a CPU with one worker, which must not spin or call another.

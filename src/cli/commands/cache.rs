@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use indicatif::{HumanBytes, HumanDuration};
 
-use crate::pull::cache::inventory::{self, Item, Type};
+use crate::cache::inventory::{self, Item, Type};
 use crate::pull::credentials::ask;
 use crate::report::{self, message};
 use crate::request::settings::{Settings, folders};

@@ -13,9 +13,9 @@ use anyhow::{Context, Result};
 
 pub use self::options::Conversion;
 use self::standard::{Additions, DEFINITION, LABELS};
-use super::atomic_file::AtomicFile;
 use super::layers::{self, Layer};
 use super::oci::Configuration;
+use crate::cache::atomic_file::AtomicFile;
 use crate::format::region::Region;
 use crate::format::sif::write::{self as sif, Object, ROOT_OFFSET};
 use crate::format::sif::{Architecture, kind};

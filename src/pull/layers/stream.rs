@@ -4,25 +4,11 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::Scope;
 
-use crate::format::region::Region;
-use crate::pull::digest::Hasher;
+use crate::format::digest::Hasher;
 
 const CHUNK_SIZE: usize = 1 << 20;
 const CHUNKS_AHEAD: usize = 8;
 const XZ_MEMORY_LIMIT: u64 = 256 << 20;
-
-/// Reads a region from its start to its end.
-pub struct RegionReader(pub Region);
-
-impl Read for RegionReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.length.min(buffer.len() as u64);
-        self.0.read_exact_at(&mut buffer[..count as usize], 0)?;
-        self.0.start += count;
-        self.0.length -= count;
-        Ok(count as usize)
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codec {

@@ -8,8 +8,8 @@ use ureq::http::StatusCode;
 
 use super::http::Response;
 use super::retry::{Failure, Kind, Patience};
-use crate::pull::atomic_file::AtomicFile;
-use crate::pull::digest::Hasher;
+use crate::cache::atomic_file::AtomicFile;
+use crate::format::digest::Hasher;
 use crate::report::progress::Task;
 
 const BUFFER_SIZE: usize = 1 << 20;

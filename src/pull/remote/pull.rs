@@ -10,13 +10,14 @@ use oci_spec::image::{Descriptor, ImageManifest};
 
 use super::download::Download;
 use super::repository::Repository;
+use crate::cache::atomic_file::{AtomicFile, Existing};
+use crate::format::digest;
 use crate::format::region::Region;
-use crate::pull::atomic_file::{AtomicFile, Existing};
 use crate::pull::convert::{self, Conversion, Provenance};
 use crate::pull::layers::Layer;
 use crate::pull::oci::{self, Configuration};
 use crate::pull::reference::{Reference, Version};
-use crate::pull::{Converted, Fetch, IMAGE_MODE, archive, digest};
+use crate::pull::{Converted, Fetch, IMAGE_MODE, archive};
 use crate::report::Message;
 
 const PARALLEL_DOWNLOADS: usize = 4;

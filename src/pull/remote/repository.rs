@@ -10,9 +10,10 @@ use super::download::Download;
 use super::endpoint::Endpoint;
 use super::http::Request;
 use super::retry::{Failure, Patience};
+use crate::format::digest;
 use crate::pull::oci::MAX_DOCUMENT_SIZE;
 use crate::pull::reference::{Reference, Version, registry_name};
-use crate::pull::{Fetch, credentials, digest};
+use crate::pull::{Fetch, credentials};
 use crate::report::progress;
 use crate::report::{self, Message};
 

@@ -8,7 +8,7 @@ use super::download::Download;
 use super::http::{Client, Request, Response};
 use super::retry::Patience;
 use super::url;
-use crate::pull::atomic_file::AtomicFile;
+use crate::cache::atomic_file::AtomicFile;
 use crate::report::message;
 
 /// What a server says about a file's version: its tag, its date and its size, any of which may be missing.
@@ -41,7 +41,7 @@ pub fn download(url: &Uri, target: &AtomicFile) -> Result<String> {
         Ok(response)
     })?;
     // Two files may have one stamp, and must not share a name in the cache.
-    Ok(format!("{whole_file}#{}", crate::pull::digest::of_region(&target.region()?)?))
+    Ok(format!("{whole_file}#{}", crate::format::digest::of_region(&target.region()?)?))
 }
 
 /// A name and a password in the address become a header, which no redirect to another host takes along.

@@ -11,8 +11,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::step::{Action, Place, Step};
+use crate::cache::eviction;
 use crate::request::settings::folders;
-use crate::serve::eviction;
 
 const VERSION: u32 = 1;
 pub const MOST_STEPS: usize = 50_000;

@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::entry::{RECORD, Record};
-use super::{BLOBS, IMAGES, VERSION, require_own};
+use super::images::{BLOBS, IMAGES, VERSION, require_own};
 use crate::image;
+use crate::pull::cached::{RECORD, Record};
 use crate::request::settings::{Settings, folders};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]

@@ -13,7 +13,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use nix::sys::statfs::fstatfs;
@@ -21,7 +21,7 @@ use nix::sys::uio::pwritev;
 use nix::unistd::geteuid;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{eviction, lock};
+use super::eviction;
 use crate::format::squashfs::read::BlockCache;
 use crate::request::settings::folders;
 use crate::request::settings::speed::SpeedSettings;
@@ -300,4 +300,8 @@ fn read_slots(file: &File, position: u64) -> io::Result<Vec<Slot>> {
 
 fn inside(folder: &File) -> PathBuf {
     format!("/proc/self/fd/{}", folder.as_raw_fd()).into()
+}
+
+fn lock(pending: &Mutex<Pending>) -> MutexGuard<'_, Pending> {
+    pending.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -10,25 +10,22 @@
 //! v1/blobs/ALGORITHM-DIGEST
 //! ```
 
-mod entry;
-pub mod inventory;
-mod lock;
-
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use oci_spec::image::Digest;
 
-pub use self::entry::{Entry, Purpose};
-use super::{Fetch, Source, digest};
+use crate::format::digest;
+use crate::pull::cached::Entry;
+use crate::pull::{Fetch, Source};
 use crate::report::{Hint, message};
 use crate::request::settings::folders;
 
 /// The layout's version. It also changes when a conversion's result does.
-const VERSION: &str = "v1";
-const IMAGES: &str = "images";
-const BLOBS: &str = "blobs";
+pub const VERSION: &str = "v1";
+pub const IMAGES: &str = "images";
+pub const BLOBS: &str = "blobs";
 
 pub struct Cache {
     root: PathBuf,
@@ -58,12 +55,12 @@ impl Cache {
     }
 }
 
-fn file_name(key: impl AsRef<[u8]>) -> String {
+pub fn file_name(key: impl AsRef<[u8]>) -> String {
     digest::sha256(key)[..32].to_owned()
 }
 
 /// In a shared place, whoever owns the folder could swap the images in it. The user's own link to it is fine.
-fn require_own(folder: &Path) -> Result<()> {
+pub fn require_own(folder: &Path) -> Result<()> {
     let mut owners = [folder.symlink_metadata(), folder.metadata()].into_iter().flatten().map(|it| it.uid());
     ensure!(
         owners.all(|owner| owner == nix::unistd::geteuid().as_raw()),

@@ -6,8 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use oci_spec::image::{Digest, DigestAlgorithm};
 use sha2::{Digest as _, Sha256, Sha512};
 
-use super::layers::stream::RegionReader;
-use crate::format::region::Region;
+use crate::format::region::{Region, RegionReader};
 
 /// Hashes a stream that should have a known digest.
 #[derive(Clone)]

@@ -12,9 +12,9 @@ use nix::sys::stat::{UtimensatFlags, utimensat};
 use nix::sys::time::TimeSpec;
 use serde::{Deserialize, Serialize};
 
-use super::file_name;
-use super::lock::Lock;
-use crate::pull::atomic_file::{self, Existing};
+use crate::cache::atomic_file::{self, Existing};
+use crate::cache::images::file_name;
+use crate::cache::lock::Lock;
 use crate::pull::remote::retry::{Failure, Patience};
 use crate::pull::{Conversion, Fetch, Source};
 use crate::report::{self, Message};
@@ -57,9 +57,9 @@ impl Record {
 }
 
 pub struct Entry<'a> {
-    pub(super) folder: PathBuf,
-    pub(super) source: &'a Source,
-    pub(super) fetch: &'a Fetch<'a>,
+    pub folder: PathBuf,
+    pub source: &'a Source,
+    pub fetch: &'a Fetch<'a>,
 }
 
 impl Entry<'_> {
