@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, umask};
 
-use crate::image;
 use crate::report::{self, message};
 use crate::request::{FetchRequest, variables};
 use crate::sys::detach::detach;
+use crate::sys::file::remove_tree;
 use crate::sys::{child, namespace, process};
 
 pub struct Workspace {
@@ -36,7 +36,7 @@ impl Workspace {
             let ((mut reader, writer), path) = (std::io::pipe()?, &workspace.path);
             detach(&[reader.as_raw_fd()], move || {
                 let _ = reader.read(&mut [0]);
-                image::remove_tree(path).is_err().into()
+                remove_tree(path).is_err().into()
             })?;
             workspace._lifeline = Some(writer);
         }
@@ -52,7 +52,7 @@ impl Drop for Workspace {
     fn drop(&mut self) {
         if self.is_kept {
             report::note(format_args!("the unfinished build is in {}", self.path.display()));
-        } else if let Err(error) = image::remove_tree(&self.path) {
+        } else if let Err(error) = remove_tree(&self.path) {
             report::warning(message!("cannot remove {}", self.path.display()).because(error));
         }
     }

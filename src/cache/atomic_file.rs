@@ -9,21 +9,32 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Error, Result};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use tempfile::TempPath;
 
+use super::eviction::{DAY, Rule, evict};
 use crate::format::region::Region;
 use crate::report::{Message, message};
+use crate::sys::file::remove_tree;
 
 /// Starts the names of files and folders that are not complete.
 pub const PARTIAL: &str = ".gpurun-partial-";
 /// In a partial folder, the image that is being replaced. It may be the only copy.
 pub const SET_ASIDE: &str = "old";
-const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
+const ABANDONED: Rule = Rule {
+    longest_unused: DAY,
+    covers: |path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PARTIAL.as_bytes())),
+    remove: |path, status| {
+        if status.uid() != nix::unistd::geteuid().as_raw() || path.join(SET_ASIDE).exists() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        remove_tree(path)
+    },
+    ..Rule::KEEP_ALL
+};
 
 /// What to do about a file that has the name already.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -109,6 +120,10 @@ pub fn write_private(path: &Path, bytes: &[u8]) -> Result<()> {
     pending.publish(path, Existing::Replace)
 }
 
+pub fn require_writable(folder: &Path) -> Result<()> {
+    nix::unistd::access(folder, nix::unistd::AccessFlags::W_OK).map_err(|errno| unwritable(folder, &errno.into()))
+}
+
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
@@ -134,26 +149,14 @@ pub fn unwritable(folder: &Path, error: &io::Error) -> Error {
     remedy.into_iter().fold(failure, Message::hint).into()
 }
 
-fn own_link(file: &File) -> PathBuf {
+/// A path that opens what `file` has open, whatever its name is now.
+pub(super) fn own_link(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// Removes what kills left in a folder more than a day ago.
 pub fn remove_abandoned(folder: &Path) {
-    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-        let is_abandoned = |metadata: std::fs::Metadata| {
-            let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
-            metadata.uid() == nix::unistd::geteuid().as_raw() && age > Some(ABANDONED_AFTER)
-        };
-        if entry.file_name().as_encoded_bytes().starts_with(PARTIAL.as_bytes())
-            && entry.metadata().is_ok_and(is_abandoned)
-        {
-            let path = entry.path();
-            if std::fs::remove_file(&path).is_err() && !path.join(SET_ASIDE).exists() {
-                let _ = crate::image::remove_tree(&path);
-            }
-        }
-    }
+    evict(folder, &ABANDONED, None);
 }
 
 #[cfg(test)]
@@ -188,12 +191,12 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let paths = [format!("{PARTIAL}old"), format!("{PARTIAL}new"), "old".into()].map(|it| folder.path().join(it));
         for (path, days) in paths.iter().zip([2, 0, 2]) {
-            File::create(path).unwrap().set_modified(SystemTime::now() - days * ABANDONED_AFTER).unwrap();
+            File::create(path).unwrap().set_modified(SystemTime::now() - days * DAY).unwrap();
         }
         let folders = ["new", SET_ASIDE].map(|inside| {
             let path = folder.path().join(format!("{PARTIAL}with-{inside}"));
             std::fs::create_dir_all(path.join(inside)).unwrap();
-            File::open(&path).unwrap().set_modified(SystemTime::now() - 2 * ABANDONED_AFTER).unwrap();
+            File::open(&path).unwrap().set_modified(SystemTime::now() - 2 * DAY).unwrap();
             path
         });
         AtomicFile::create_named(folder.path(), 0o644).unwrap();

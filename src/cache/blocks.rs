@@ -11,7 +11,6 @@ use std::fs::{self, File};
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -21,11 +20,13 @@ use nix::sys::uio::pwritev;
 use nix::unistd::geteuid;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::eviction;
+use super::atomic_file::own_link;
+use super::eviction::{DAY, Rule, evict};
+use super::folders;
 use crate::format::squashfs::read::BlockCache;
-use crate::request::settings::folders;
 use crate::request::settings::speed::SpeedSettings;
 
+const FOLDER: &str = "blocks";
 const VERSION: u32 = 1;
 const SPAN: u64 = 64 << 10;
 const SLOT_SIZE: usize = 16;
@@ -43,7 +44,7 @@ const DROPPED_WHEN_SPARING: usize = 3;
 /// Start-up reads less. A job that goes on is streaming data, which it would be slower to copy.
 const MOST_PER_LAUNCH: u64 = 2 << 30;
 /// A file that fills the whole cache is started afresh at this age, since the work may have changed.
-const FULL_FILE_LIFE: Duration = Duration::from_secs(24 * 3600);
+const FULL_FILE_LIFE: Duration = DAY;
 /// Room is found in steps of this size.
 const GRANT: u64 = 64 << 20;
 /// What is left free for others, as a part of the disk.
@@ -170,7 +171,7 @@ impl DiskBlockCache {
     }
 
     fn take_turn(&self) -> io::Result<Turn> {
-        let path = self.settings.node_cache();
+        let path = folders::node(&self.settings);
         let disk = path.ancestors().find_map(|folder| nix::sys::statfs::statfs(folder).ok());
         let is_local = disk.is_some_and(|disk| !NOT_LOCAL_DISKS.contains(&(disk.filesystem_type().0 as u32)));
         if !is_local && self.settings.chosen_node_cache().is_none()
@@ -179,7 +180,7 @@ impl DiskBlockCache {
             return Err(io::ErrorKind::Unsupported.into());
         }
         folders::make_private(&path)
-            .and_then(|()| folders::make_private(&path.join("blocks")))
+            .and_then(|()| folders::make_private(&path.join(FOLDER)))
             .map_err(io::Error::other)?;
         let folder = self.open_folder()?;
         folder.try_lock()?;
@@ -191,10 +192,10 @@ impl DiskBlockCache {
 
     /// Evicts other images' files, least recently used first, and returns how much may be written.
     fn find_room(&self, turn: &Turn, least: u64) -> io::Result<u64> {
-        let (folder, limit) = (inside(&turn.folder), self.settings.node_cache_limit());
+        let (folder, limit) = (own_link(&turn.folder), self.settings.node_cache_limit());
         let ours = folder.join(&self.name);
         let wanted = GRANT.min(limit / 16).max(least);
-        let others = eviction::trim(&folder, &ours, limit.saturating_sub(turn.end + wanted))?;
+        let others = evict(&folder, &Rule::per_image(limit.saturating_sub(turn.end + wanted)), Some(&ours));
         let room = limit.saturating_sub(others + turn.end).min(wanted);
         let status = turn.file.metadata()?;
         if room < least && status.created().is_ok_and(|made| made.elapsed().is_ok_and(|age| age > FULL_FILE_LIFE)) {
@@ -214,7 +215,7 @@ impl DiskBlockCache {
     /// The checks are made on the open folder, so that nobody can swap it afterwards.
     fn open_folder(&self) -> io::Result<File> {
         let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
-        let folder = File::options().read(true).custom_flags(flags).open(self.settings.node_cache().join("blocks"))?;
+        let folder = File::options().read(true).custom_flags(flags).open(folders::node(&self.settings).join(FOLDER))?;
         let status = folder.metadata()?;
         let is_private = status.uid() == geteuid().as_raw() && status.mode() & 0o077 == 0;
         is_private.then_some(folder).ok_or(io::ErrorKind::PermissionDenied.into())
@@ -228,7 +229,7 @@ impl DiskBlockCache {
             .create(to_write)
             .mode(0o600)
             .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-        let file = options.open(inside(folder).join(&self.name))?;
+        let file = options.open(own_link(folder).join(&self.name))?;
         // Eviction goes by this time.
         let _ = file.set_modified(SystemTime::now());
         Ok(file)
@@ -296,10 +297,6 @@ fn read_slots(file: &File, position: u64) -> io::Result<Vec<Slot>> {
     let slots = bytes.as_chunks().0.iter().map(Slot::from_bytes);
     let belongs = |slot: &Slot| u64::from(slot.position ^ position as u32) < SPAN;
     Ok(slots.map(|slot| Slot { length: if belongs(&slot) { slot.length } else { 0 }, ..slot }).collect())
-}
-
-fn inside(folder: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", folder.as_raw_fd()).into()
 }
 
 fn lock(pending: &Mutex<Pending>) -> MutexGuard<'_, Pending> {

@@ -1,35 +1,62 @@
-//! Keeps a cache folder within its limit.
+//! Keeps a folder within its rule. Each cache states its own.
 
+use std::fs::{self, Metadata};
+use std::io;
 use std::path::Path;
-use std::time::Duration;
-use std::{fs, io};
+use std::time::{Duration, SystemTime};
 
-/// An image that nobody has run for this long has usually been rebuilt or deleted.
-const LONGEST_UNUSED: Duration = Duration::from_secs(30 * 24 * 3600);
+pub const DAY: Duration = Duration::from_secs(24 * 3600);
 
-/// Removes files other than `spared`, oldest first, until the others hold at most `limit` bytes. Returns their size.
-pub fn trim(folder: &Path, spared: &Path, limit: u64) -> io::Result<u64> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder)?.flatten().filter(|entry| entry.path() != spared) {
-        if let Ok(status) = entry.metadata() {
-            files.push((status.modified()?, status.len(), entry.path()));
+pub struct Rule {
+    pub most_bytes: u64,
+    pub most_entries: usize,
+    /// By the time of the last change.
+    pub longest_unused: Duration,
+    /// The entries that the rule is about. No other is looked at, since the folder may be a large one of the user's.
+    pub covers: fn(&Path) -> bool,
+    /// It may refuse.
+    pub remove: fn(&Path, &Metadata) -> io::Result<()>,
+}
+
+impl Rule {
+    pub const KEEP_ALL: Rule = Rule {
+        most_bytes: u64::MAX,
+        most_entries: usize::MAX,
+        longest_unused: Duration::MAX,
+        covers: |_| true,
+        remove: |path, _| fs::remove_file(path),
+    };
+
+    /// For a file about each image. One that nobody has run for this long has usually been rebuilt or deleted.
+    pub const fn per_image(most_bytes: u64) -> Rule {
+        Rule { most_bytes, longest_unused: DAY.saturating_mul(30), ..Rule::KEEP_ALL }
+    }
+}
+
+/// Removes entries other than `spared`, oldest first, until the others obey the rule. Returns their size.
+pub fn evict(folder: &Path, rule: &Rule, spared: Option<&Path>) -> u64 {
+    let listing = fs::read_dir(folder).into_iter().flatten().flatten();
+    let covered = listing.filter(|entry| Some(&*entry.path()) != spared && (rule.covers)(&entry.path()));
+    let mut entries: Vec<_> = covered.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))).collect();
+    let used = |status: &Metadata| status.modified().unwrap_or_else(|_| SystemTime::now());
+    entries.sort_by_key(|(_, status)| used(status));
+    let (mut bytes, mut count) = (entries.iter().map(|(_, status)| status.len()).sum::<u64>(), entries.len());
+    for (path, status) in &entries {
+        let is_stale = used(status).elapsed().unwrap_or_default() >= rule.longest_unused;
+        if is_stale || bytes > rule.most_bytes || count > rule.most_entries {
+            let outcome = (rule.remove)(path, status);
+            // Another launch may have been quicker.
+            if !outcome.is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+                (bytes, count) = (bytes - status.len(), count - 1);
+            }
         }
     }
-    files.sort();
-    let mut total: u64 = files.iter().map(|(_, size, _)| size).sum();
-    for (modified, size, path) in files {
-        let is_stale = modified.elapsed().is_ok_and(|age| age > LONGEST_UNUSED);
-        if (total > limit || is_stale) && fs::remove_file(path).is_ok() {
-            total -= size;
-        }
-    }
-    Ok(total)
+    bytes
 }
 
 #[cfg(test)]
 mod tests {
     use std::fs::File;
-    use std::time::SystemTime;
 
     use super::*;
 
@@ -39,11 +66,25 @@ mod tests {
         for (name, days) in [("spared", 90), ("stale", 40), ("old", 2), ("new", 1)] {
             let file = File::create(folder.path().join(name)).unwrap();
             file.set_len(100).unwrap();
-            file.set_modified(SystemTime::now() - Duration::from_secs(days * 24 * 3600)).unwrap();
+            file.set_modified(SystemTime::now() - DAY * days).unwrap();
         }
         let spared = folder.path().join("spared");
-        assert_eq!(trim(folder.path(), &spared, 1000).unwrap(), 200);
-        assert_eq!(trim(folder.path(), &spared, 150).unwrap(), 100);
+        assert_eq!(evict(folder.path(), &Rule::per_image(1000), Some(&spared)), 200);
+        assert_eq!(evict(folder.path(), &Rule::per_image(150), Some(&spared)), 100);
         assert!(spared.exists() && folder.path().join("new").exists());
+    }
+
+    #[test]
+    fn a_limit_on_the_count_keeps_the_newest() {
+        let folder = tempfile::tempdir().unwrap();
+        for age in 0..5 {
+            File::create(folder.path().join(age.to_string()))
+                .unwrap()
+                .set_modified(SystemTime::now() - DAY * age)
+                .unwrap();
+        }
+        evict(folder.path(), &Rule { most_entries: 2, ..Rule::KEEP_ALL }, None);
+        let exists = |age: u64| folder.path().join(age.to_string()).exists();
+        assert_eq!([0, 1, 2, 3, 4].map(exists), [true, true, false, false, false]);
     }
 }

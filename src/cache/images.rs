@@ -10,22 +10,30 @@
 //! v1/blobs/ALGORITHM-DIGEST
 //! ```
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::fmt::Display;
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
 use oci_spec::image::Digest;
+use serde::{Deserialize, Serialize};
 
+use super::atomic_file::{self, AtomicFile, Existing};
+use super::folders::{self, require_own};
+use super::lock::Lock;
 use crate::format::digest;
-use crate::pull::cached::Entry;
-use crate::pull::{Fetch, Source};
-use crate::report::{Hint, message};
-use crate::request::settings::folders;
+use crate::report::{Hint, Message};
 
 /// The layout's version. It also changes when a conversion's result does.
-pub const VERSION: &str = "v1";
-pub const IMAGES: &str = "images";
-pub const BLOBS: &str = "blobs";
+pub(super) const VERSION: &str = "v1";
+pub(super) const IMAGES: &str = "images";
+pub(super) const BLOBS: &str = "blobs";
+const RECORD: &str = "record.json";
+const FAILURE: &str = "failure";
 
 pub struct Cache {
     root: PathBuf,
@@ -34,7 +42,7 @@ pub struct Cache {
 impl Cache {
     /// Creates it if need be.
     pub fn open() -> Result<Cache> {
-        let folder = folders::cache().context("you have no home folder").hint("set GPURUN_CACHEDIR")?;
+        let folder = folders::shared().context("you have no home folder").hint("set GPURUN_CACHEDIR")?;
         require_own(&folder)?;
         let root = folder.join(VERSION);
         folders::make_private(&root)?;
@@ -42,9 +50,9 @@ impl Cache {
         require_own(&folder).map(|()| Cache { root })
     }
 
-    pub fn entry<'a>(&self, source: &'a Source, fetch: &'a Fetch) -> Entry<'a> {
-        let key = [source.key(), format!("\0{}", fetch.platform).into()].concat();
-        Entry { folder: self.root.join(IMAGES).join(file_name(&key)), source, fetch }
+    /// `key` names the source.
+    pub fn entry(&self, key: &[u8]) -> Entry {
+        Entry { folder: self.root.join(IMAGES).join(file_name(key)) }
     }
 
     /// Where a layer is kept. Its digest must be checked at each use.
@@ -55,16 +63,90 @@ impl Cache {
     }
 }
 
-pub fn file_name(key: impl AsRef<[u8]>) -> String {
-    digest::sha256(key)[..32].to_owned()
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    /// For people.
+    pub source: String,
+    /// Apptainer's name for this type of entry.
+    pub kind: String,
+    pub version: String,
+    pub size: u64,
 }
 
-/// In a shared place, whoever owns the folder could swap the images in it. The user's own link to it is fine.
-pub fn require_own(folder: &Path) -> Result<()> {
-    let mut owners = [folder.symlink_metadata(), folder.metadata()].into_iter().flatten().map(|it| it.uid());
-    ensure!(
-        owners.all(|owner| owner == nix::unistd::geteuid().as_raw()),
-        message!("{} belongs to another user", folder.display()).hint("set GPURUN_CACHEDIR to a folder of your own")
-    );
-    Ok(())
+/// The folder of one source.
+pub struct Entry {
+    pub folder: PathBuf,
+}
+
+impl Entry {
+    /// Creates the folder, and makes sure that it can be written.
+    pub fn prepare(&self) -> Result<()> {
+        folders::make_private(&self.folder).and_then(|()| atomic_file::require_writable(&self.folder))
+    }
+
+    /// See [`Lock::acquire`].
+    pub fn lock(&self, awaited: &dyn Display, is_needless: impl Fn() -> bool) -> Option<Lock> {
+        Lock::acquire(&self.folder.join("lock"), awaited, is_needless)
+    }
+
+    pub fn record(&self) -> Option<Record> {
+        serde_json::from_slice(&fs::read(self.folder.join(RECORD)).ok()?).ok()
+    }
+
+    pub fn image(&self, record: &Record) -> PathBuf {
+        self.folder.join(file_name(&record.version) + ".sif")
+    }
+
+    /// Purges of scratch space, and users, remove and cut files.
+    pub fn has_image(&self, record: &Record) -> bool {
+        self.image(record).metadata().is_ok_and(|metadata| metadata.len() == record.size)
+    }
+
+    /// `file` must have been created in the folder. Returns its path.
+    pub fn store(&self, file: AtomicFile, record: &Record) -> Result<PathBuf> {
+        let image = self.image(record);
+        let existing = if image.exists() && !self.has_image(record) { Existing::Replace } else { Existing::Keep };
+        // `cache clean` may have run in the meantime.
+        folders::make_private(&self.folder)?;
+        file.publish(&image, existing)?;
+        atomic_file::write_private(&self.folder.join(RECORD), &serde_json::to_vec(record)?)?;
+        let _ = fs::remove_file(self.folder.join(FAILURE));
+        self.note_check();
+        Ok(image)
+    }
+
+    /// When the source was last asked for its version.
+    pub fn checked(&self) -> Option<SystemTime> {
+        self.time_of(RECORD)
+    }
+
+    pub fn was_checked_within(&self, limit: Duration) -> bool {
+        // The file server's clock may be ahead of this node's.
+        self.checked().is_some_and(|time| time.elapsed().unwrap_or_else(|ahead| ahead.duration()) < limit)
+    }
+
+    pub fn note_check(&self) {
+        let (now, flags) = (TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink);
+        let _ = utimensat(AT_FDCWD, &self.folder.join(RECORD), &now, &now, flags);
+    }
+
+    /// Why the latest fetch failed, and when.
+    pub fn failure(&self) -> Option<(Message, SystemTime)> {
+        Some((serde_json::from_slice(&fs::read(self.folder.join(FAILURE)).ok()?).ok()?, self.time_of(FAILURE)?))
+    }
+
+    pub fn note_failure(&self, failure: &Message) {
+        if let Ok(json) = serde_json::to_vec(failure) {
+            let _ = atomic_file::write_private(&self.folder.join(FAILURE), &json);
+        }
+    }
+
+    /// Opening the file makes NFS fetch its attributes anew.
+    fn time_of(&self, name: &str) -> Option<SystemTime> {
+        fs::File::open(self.folder.join(name)).and_then(|file| file.metadata()?.modified()).ok()
+    }
+}
+
+fn file_name(key: impl AsRef<[u8]>) -> String {
+    digest::sha256(key)[..32].to_owned()
 }

@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::images::{BLOBS, IMAGES, VERSION, require_own};
-use crate::image;
-use crate::pull::cached::{RECORD, Record};
-use crate::request::settings::{Settings, folders};
+use super::folders::{self, require_own};
+use super::images::{BLOBS, Entry, IMAGES, VERSION};
+use crate::request::settings::Settings;
+use crate::sys::file::remove_tree;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Type {
@@ -52,33 +52,28 @@ impl Item {
     }
 
     pub fn remove(&self) -> Result<()> {
-        match if self.path.is_dir() && !self.path.is_symlink() {
-            image::remove_tree(&self.path)
-        } else {
-            std::fs::remove_file(&self.path)
-        } {
-            Err(_) if self.path.symlink_metadata().is_err() => Ok(()),
-            outcome => outcome.with_context(|| format!("cannot remove {}", self.path.display())),
-        }
+        remove_tree(&self.path).with_context(|| format!("cannot remove {}", self.path.display()))
     }
 }
 
 pub fn collect(settings: &Settings) -> Result<Vec<Item>> {
     let mut items = Vec::new();
-    if let Some(cache) = folders::cache() {
+    if let Some(cache) = folders::shared() {
         require_own(&cache)?;
         let root = cache.join(VERSION);
         for folder in entries(&root.join(IMAGES)) {
             add_images(&mut items, folder);
         }
         items.extend(entries(&root.join(BLOBS)).into_iter().map(|path| Item::new(Type::Blob, None, path)));
-        items.extend(entries(&cache.join("learnt")).into_iter().map(|path| Item::new(Type::Learnt, None, path)));
+        items.extend(
+            folders::learnt().iter().flat_map(|learnt| entries(learnt)).map(|path| Item::new(Type::Learnt, None, path)),
+        );
     }
-    let node = settings.speed.node_cache();
+    let node = folders::node(&settings.speed);
     // Anybody can create that name, and then it is not ours to empty.
     let is_ours = |folder: &Path| folder.exists() && folders::make_private(folder).is_ok();
     let mut on_node = if is_ours(&node) { entries(&node) } else { Vec::new() };
-    let extracted = image::extraction_folder(&node);
+    let extracted = super::extracted::folder(&settings.speed);
     if !extracted.starts_with(&node) && extracted.parent().is_some_and(is_ours) && is_ours(&extracted) {
         on_node.push(extracted);
     }
@@ -89,20 +84,21 @@ pub fn collect(settings: &Settings) -> Result<Vec<Item>> {
 
 /// A source's folder is one item. The versions that a moved tag has left in it are items of their own.
 fn add_images(items: &mut Vec<Item>, folder: PathBuf) {
-    let Some(record) = Record::read(&folder) else {
+    let entry = Entry { folder: folder.clone() };
+    let Some(record) = entry.record() else {
         let is_empty = entries(&folder).is_empty();
         return items.extend((!is_empty).then(|| Item::new(Type::Oci, Some("(failed or unfinished)".into()), folder)));
     };
     let kind = clap::ValueEnum::from_str(&record.kind, false).unwrap_or(Type::Oci);
     let mut current = Item::new(kind, Some(record.source.clone()), folder.clone());
     for path in entries(&folder) {
-        if path.extension() == Some("sif".as_ref()) && path != record.image(&folder) {
+        if path.extension() == Some("sif".as_ref()) && path != entry.image(&record) {
             let older = Item::new(kind, Some(format!("{} (older version)", record.source)), path);
             current.size = current.size.saturating_sub(older.size);
             items.push(older);
         }
     }
-    current.age = measure(&folder.join(RECORD)).1.elapsed().unwrap_or_default();
+    current.age = entry.checked().and_then(|time| time.elapsed().ok()).unwrap_or_default();
     items.push(current);
 }
 

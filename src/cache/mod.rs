@@ -1,8 +1,20 @@
 //! Everything that gpurun keeps to save time: its folders, their versions, and the rules by which they are emptied.
+//!
+//! ```text
+//! CACHE/v1/                      `images`, and their layers
+//! CACHE/learnt/profiles/         `profiles`
+//! CACHE/learnt/cuda/             `decisions`
+//! NODE/gpurun-UID/blocks/        `blocks`
+//! NODE/gpurun-UID/extracted-1/   `extracted`
+//! ```
 
 pub mod atomic_file;
 pub mod blocks;
-pub mod eviction;
+pub mod decisions;
+mod eviction;
+pub mod extracted;
+pub mod folders;
 pub mod images;
 pub mod inventory;
-pub mod lock;
+mod lock;
+pub mod profiles;

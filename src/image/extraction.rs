@@ -4,25 +4,24 @@
 //! followed. Modes and times of directories come last, because an image may hold directories that nobody can enter.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nix::dir::{Dir, Type};
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat};
-use nix::sys::stat::{FchmodatFlags, Mode, SFlag, UtimensatFlags, fchmodat, fstatat, mkdirat, mknodat, utimensat};
+use nix::fcntl::{AtFlags, OFlag, openat};
+use nix::sys::stat::{FchmodatFlags, Mode, SFlag, UtimensatFlags, fchmodat, mkdirat, mknodat, utimensat};
 use nix::sys::time::TimeSpec;
-use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
+use nix::unistd::{linkat, symlinkat};
 use xattr::FileExt as _;
 
 use super::{Child, children, layer};
 use crate::format::tree::{Attributes, Kind, NodeId, Tree};
+use crate::sys::file::open_directory;
 
 /// Each level holds a descriptor open.
 const MAX_DEPTH: usize = 256;
@@ -150,10 +149,6 @@ fn create_file(parent: &File, name: &OsStr) -> io::Result<File> {
     Ok(openat(parent, name, flags, Mode::S_IRUSR | Mode::S_IWUSR)?.into())
 }
 
-fn open_directory(parent: impl AsFd, name: &OsStr) -> io::Result<File> {
-    Ok(openat(parent, name, OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?.into())
-}
-
 fn set_attributes(parent: &File, name: &OsStr, attributes: &Attributes) -> io::Result<()> {
     let time = TimeSpec::new(attributes.modified, 0);
     utimensat(parent, name, &time, &time, UtimensatFlags::NoFollowSymlink)?;
@@ -166,34 +161,4 @@ fn set_attributes(parent: &File, name: &OsStr, attributes: &Attributes) -> io::R
 
 fn failure(path: &Path) -> String {
     format!("cannot extract /{}", path.strip_prefix(".").unwrap_or(path).display())
-}
-
-/// Removes a directory of the caller's and all in it, whatever their modes. It follows no link. A missing one is no error.
-pub fn remove_tree(path: &Path) -> io::Result<()> {
-    match remove(AT_FDCWD, path.as_os_str()) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
-    }
-}
-
-fn remove(parent: std::os::fd::BorrowedFd, name: &OsStr) -> io::Result<()> {
-    let mode = fstatat(parent, name, AtFlags::AT_SYMLINK_NOFOLLOW)?.st_mode;
-    if mode & libc::S_IFMT != libc::S_IFDIR {
-        return Ok(unlinkat(parent, name, UnlinkatFlags::NoRemoveDir)?);
-    } else if mode & libc::S_IRWXU != libc::S_IRWXU {
-        fchmodat(parent, name, Mode::S_IRWXU, FchmodatFlags::FollowSymlink)?;
-    }
-    let mut directory = Dir::from_fd(open_directory(parent, name)?.into())?;
-    let mut entries: Vec<(OsString, Option<Type>)> = Vec::new();
-    for entry in directory.iter() {
-        let entry = entry?;
-        entries.push((OsStr::from_bytes(entry.file_name().to_bytes()).into(), entry.file_type()));
-    }
-    for (name, kind) in entries.iter().filter(|(name, _)| name != "." && name != "..") {
-        match kind {
-            None | Some(Type::Directory) => remove(directory.as_fd(), name)?,
-            Some(_) => unlinkat(&directory, name.as_os_str(), UnlinkatFlags::NoRemoveDir)?,
-        }
-    }
-    Ok(unlinkat(parent, name, UnlinkatFlags::RemoveDir)?)
 }

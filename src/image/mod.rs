@@ -19,10 +19,9 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 
 use self::content::{Content, SifFile};
-pub use self::extraction::{extract, remove_tree};
+pub use self::extraction::extract;
 use self::merged::Merged;
 pub use self::paths::{Child, Resolved, children, find, read_file, resolve};
-pub use self::unpacked::extraction_folder;
 pub use self::volume::{Storage, Volume};
 use crate::format::sif::{kind, role};
 use crate::format::squashfs::read::Squashfs;

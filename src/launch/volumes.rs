@@ -172,7 +172,7 @@ impl Placer<'_> {
                     self.exports.push(Export { reader, stubs: Vec::new(), is_layer });
                     served(self.exports.len() - 1)
                 } else {
-                    staged(&volume.extracted(&self.settings.speed.node_cache())?)?
+                    staged(&volume.extracted(&self.settings.speed)?)?
                 }
             }
         };

@@ -3,25 +3,16 @@
 //! A launch trusts the latest answer for a minute, so that a job's ranks ask once between them. After that one of them
 //! asks, briefly; if no answer comes, the cached image runs. `pull` and `build` always ask.
 
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::fcntl::AT_FDCWD;
-use nix::sys::stat::{UtimensatFlags, utimensat};
-use nix::sys::time::TimeSpec;
-use serde::{Deserialize, Serialize};
 
-use crate::cache::atomic_file::{self, Existing};
-use crate::cache::images::file_name;
-use crate::cache::lock::Lock;
-use crate::pull::remote::retry::{Failure, Patience};
-use crate::pull::{Conversion, Fetch, Source};
-use crate::report::{self, Message};
-use crate::request::settings::folders;
+use super::remote::retry::{Failure, Patience};
+use super::{Conversion, Fetch, Source};
+use crate::cache::images::{Entry, Record};
+use crate::report::{self, message};
 
-pub const RECORD: &str = "record.json";
-const FAILURE: &str = "failure";
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(3);
 const PULL_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -31,87 +22,70 @@ pub enum Purpose {
     Pull,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Record {
-    /// For people.
-    pub source: String,
-    /// Apptainer's name for this type of entry.
-    pub kind: String,
-    version: String,
-    size: u64,
+pub struct Cached<'a> {
+    entry: Entry,
+    source: &'a Source,
+    fetch: &'a Fetch<'a>,
 }
 
-impl Record {
-    pub fn read(folder: &Path) -> Option<Record> {
-        serde_json::from_slice(&std::fs::read(folder.join(RECORD)).ok()?).ok()
+impl<'a> Cached<'a> {
+    /// `None` if there is no cache.
+    pub fn find(source: &'a Source, fetch: &'a Fetch) -> Option<Cached<'a>> {
+        let key = [source.key(), format!("\0{}", fetch.platform).into()].concat();
+        Some(Cached { entry: fetch.cache()?.entry(&key), source, fetch })
     }
 
-    pub fn image(&self, folder: &Path) -> PathBuf {
-        folder.join(file_name(&self.version) + ".sif")
-    }
-
-    /// Purges of scratch space, and users, remove and cut files.
-    fn has_image(&self, folder: &Path) -> bool {
-        self.image(folder).metadata().is_ok_and(|metadata| metadata.len() == self.size)
-    }
-}
-
-pub struct Entry<'a> {
-    pub folder: PathBuf,
-    pub source: &'a Source,
-    pub fetch: &'a Fetch<'a>,
-}
-
-impl Entry<'_> {
     /// The image, if a launch may use it without asking anybody.
     pub fn trusted_image(&self) -> Option<PathBuf> {
-        let record = self.usable_record()?;
-        let is_trusted = self.source.fixed_version().is_some() || self.was_checked_lately();
-        is_trusted.then(|| record.image(&self.folder))
+        let (record, lately) =
+            (self.usable_record()?, Duration::from_secs(self.fetch.settings.registry.recheck_seconds));
+        let is_trusted = self.source.fixed_version().is_some() || self.entry.was_checked_within(lately);
+        is_trusted.then(|| self.entry.image(&record))
     }
 
     /// Brings the entry up to date. `None` if the cache cannot be written and has no image to offer.
     pub fn obtain(&self, purpose: Purpose) -> Result<Option<PathBuf>> {
-        let writable = folders::make_private(&self.folder).and_then(|()| {
-            let access = nix::unistd::access(&self.folder, nix::unistd::AccessFlags::W_OK);
-            access.map_err(|errno| atomic_file::unwritable(&self.folder, &errno.into()))
-        });
+        let (entry, writable) = (&self.entry, self.entry.prepare());
         // Those who waited take the outcome of the attempt that they waited for, and do not each repeat it.
-        let before = (self.time_of(RECORD), self.time_of(FAILURE));
-        let is_answered = || self.time_of(RECORD) != before.0 && self.usable_record().is_some();
+        let (earlier_check, earlier_failure) = (entry.checked(), entry.failure());
+        let is_answered = || entry.checked() != earlier_check && self.usable_record().is_some();
         let is_settled = || purpose == Purpose::Launch && (is_answered() || self.trusted_image().is_some());
-        let _lock = Lock::acquire(&self.folder.join("lock"), self.source, is_settled);
+        let _lock = entry.lock(self.source, is_settled);
         let record = self.usable_record();
-        let cached = record.as_ref().map(|record| record.image(&self.folder));
+        let cached = record.as_ref().map(|record| entry.image(record));
         if let Some(record) = &record
             && (is_settled() || self.will_do(record, purpose)?)
         {
             return Ok(cached);
         }
         if let Err(error) = writable {
-            report::warning(format_args!("going without a cache: {}", Message::from(&error)));
+            report::warning(message!("going without a cache").because(error).without_hints());
             return Ok(None);
         }
         if cached.is_none()
-            && self.time_of(FAILURE) != before.1
-            && let Ok(failure) =
-                serde_json::from_slice::<Message>(&std::fs::read(self.folder.join(FAILURE)).unwrap_or_default())
+            && let Some((failure, _)) = entry.failure().filter(|latest| Some(latest) != earlier_failure.as_ref())
         {
             bail!(failure);
         }
-        match self.fill().inspect_err(|error| self.note_failure(error)) {
-            Err(error) if cached.is_some() && purpose == Purpose::Launch => {
-                report::warning(format_args!("running the cached image, not the newer one: {}", Message::from(&error)));
-                self.note_check();
-                Ok(cached)
-            }
-            outcome => outcome.map(Some),
+        let error = match self.fill() {
+            Ok(image) => return Ok(Some(image)),
+            Err(error) => error,
+        };
+        // Any other failure may lie in one process's flags or credentials.
+        if Failure::is_outage(&error) {
+            entry.note_failure(&(&error).into());
         }
+        if cached.is_none() || purpose == Purpose::Pull {
+            return Err(error);
+        }
+        report::warning(message!("running the cached image, not the newer one").because(error).without_hints());
+        entry.note_check();
+        Ok(cached)
     }
 
     fn usable_record(&self) -> Option<Record> {
         let has_version = |record: &Record| self.source.fixed_version().is_none_or(|fixed| fixed == record.version);
-        Record::read(&self.folder).filter(|record| has_version(record) && record.has_image(&self.folder))
+        self.entry.record().filter(|record| has_version(record) && self.entry.has_image(record))
     }
 
     /// Whether the cached image is the current one, or has to stand in for it.
@@ -134,17 +108,17 @@ impl Entry<'_> {
             }
             Err(error) => {
                 let say = if is_pull { report::warning } else { report::note };
-                say(format!("using the cached copy of {}: {}", self.source, Message::from(&error)));
+                say(message!("using the cached copy of {}", self.source).because(error).without_hints());
             }
         }
-        self.note_check();
+        self.entry.note_check();
         Ok(true)
     }
 
     fn fill(&self) -> Result<PathBuf> {
         let verb = if self.source.is_remote() { "fetching" } else { "converting" };
         report::note(format_args!("{verb} {}", self.source));
-        let converted = self.source.make(self.fetch, &self.folder, Conversion::default())?;
+        let converted = self.source.make(self.fetch, &self.entry.folder, Conversion::default())?;
         let kind = match self.source {
             Source::Registry { scheme: "oras", .. } => "oras",
             Source::Web(_) => "net",
@@ -157,43 +131,6 @@ impl Entry<'_> {
         };
         let record =
             Record { source, kind: kind.into(), version: converted.version, size: converted.file.region()?.length };
-        let existing = if record.image(&self.folder).exists() && !record.has_image(&self.folder) {
-            Existing::Replace
-        } else {
-            Existing::Keep
-        };
-        // `cache clean` may have run in the meantime.
-        folders::make_private(&self.folder)?;
-        converted.file.publish(&record.image(&self.folder), existing)?;
-        atomic_file::write_private(&self.folder.join(RECORD), &serde_json::to_vec(&record)?)?;
-        let _ = std::fs::remove_file(self.folder.join(FAILURE));
-        self.note_check();
-        Ok(record.image(&self.folder))
-    }
-
-    /// Any other failure may lie in one process's flags or credentials.
-    fn note_failure(&self, error: &anyhow::Error) {
-        if Failure::is_outage(error)
-            && let Ok(json) = serde_json::to_vec(&Message::from(error))
-        {
-            let _ = atomic_file::write_private(&self.folder.join(FAILURE), &json);
-        }
-    }
-
-    /// Opening the file makes NFS fetch its attributes anew.
-    fn time_of(&self, name: &str) -> Option<SystemTime> {
-        std::fs::File::open(self.folder.join(name)).and_then(|file| file.metadata()?.modified()).ok()
-    }
-
-    fn was_checked_lately(&self) -> bool {
-        let checked = self.time_of(RECORD);
-        // The file server's clock may be ahead of this node's.
-        let age = checked.map(|time| SystemTime::now().duration_since(time).unwrap_or_else(|ahead| ahead.duration()));
-        age.is_some_and(|age| age < Duration::from_secs(self.fetch.settings.registry.recheck_seconds))
-    }
-
-    fn note_check(&self) {
-        let (now, flags) = (TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink);
-        let _ = utimensat(AT_FDCWD, &self.folder.join(RECORD), &now, &now, flags);
+        self.entry.store(converted.file, &record)
     }
 }

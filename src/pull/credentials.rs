@@ -13,6 +13,7 @@ use serde_json::{Map, Value, json};
 
 use super::reference::{DOCKER_HUB, registry_name};
 use crate::cache::atomic_file;
+use crate::cache::folders::make_private;
 use crate::format::text;
 use crate::report::{self, Hint};
 use crate::request::settings::folders;
@@ -114,8 +115,7 @@ fn chosen_file(flag: Option<&Path>) -> Option<PathBuf> {
 }
 
 fn own_file() -> Option<PathBuf> {
-    let base = folders::absolute_variable("XDG_CONFIG_HOME").or_else(|| Some(folders::home()?.join(".config")))?;
-    Some(base.join("gpurun/auth.json"))
+    Some(folders::configuration()?.join("auth.json"))
 }
 
 /// gpurun's, Apptainer's, Singularity's, Docker's and Podman's.
@@ -213,7 +213,7 @@ impl Logins {
         let path = self.path.canonicalize().unwrap_or(self.path);
         let folder = atomic_file::folder_of(&path);
         if !folder.exists() {
-            folders::make_private(folder)?;
+            make_private(folder)?;
         }
         self.document.insert("auths".into(), self.entries.into());
         atomic_file::write_private(&path, format!("{:#}\n", Value::from(self.document)).as_bytes())

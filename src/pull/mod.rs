@@ -1,10 +1,10 @@
 //! Fetches, converts and caches images.
 //!
-//! A `source` is read through `remote` or `archive`, its `layers` stream through `convert` into an `atomic_file`, and
-//! that becomes an entry of the `cache` or the user's `output`. All of it runs in a `child`.
+//! A `source` is read through `remote` or `archive`, its `layers` stream through `convert` into an atomic file, and
+//! that becomes a `cached` image or the user's `output`. All of it runs in a child process.
 
 mod archive;
-pub mod cached;
+mod cached;
 mod convert;
 mod converted;
 pub mod credentials;
@@ -23,7 +23,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use self::cached::Purpose;
+use self::cached::{Cached, Purpose};
 pub use self::convert::Conversion;
 use self::converted::Converted;
 pub use self::fetch::Fetch;
@@ -75,7 +75,7 @@ fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Res
         source => source,
     };
     let fetch = &Fetch::new(request, settings)?;
-    let entry = fetch.cache().map(|cache| cache.entry(&source, fetch));
+    let entry = Cached::find(&source, fetch);
     if let Some(path) = entry.as_ref().and_then(|entry| entry.trusted_image()) {
         return Ok(Located { path, is_temporary: false });
     }
@@ -125,8 +125,8 @@ pub fn build(source: &OsStr, output: &Output, request: &FetchRequest, settings: 
 }
 
 fn write_output(source: &Source, output: &Output, fetch: &Fetch) -> Result<()> {
-    let cache = (source.is_remote() && output.conversion.is_default()).then(|| fetch.cache()).flatten();
-    match cache.map_or(Ok(None), |cache| cache.entry(source, fetch).obtain(Purpose::Pull))? {
+    let entry = (source.is_remote() && output.conversion.is_default()).then(|| Cached::find(source, fetch)).flatten();
+    match entry.map_or(Ok(None), |entry| entry.obtain(Purpose::Pull))? {
         Some(image) if output.is_sandbox => output.publish_sandbox(&image),
         Some(image) => output.publish_copy(&image),
         None if output.is_sandbox => {

@@ -12,6 +12,7 @@ use crate::cache::atomic_file::{self, AtomicFile, Existing, PARTIAL, folder_of};
 use crate::image::{self, Image};
 use crate::report::message;
 use crate::report::progress::Task;
+use crate::sys::file::remove_tree;
 
 #[derive(Clone, Debug, Default)]
 pub struct Output {
@@ -38,8 +39,7 @@ impl Output {
             self.path.file_name().is_some(),
             message!("{shown:?} names no new image").hint("give a name such as image.sif")
         );
-        nix::unistd::access(self.folder(), nix::unistd::AccessFlags::W_OK)
-            .map_err(|errno| atomic_file::unwritable(self.folder(), &errno.into()))?;
+        atomic_file::require_writable(self.folder())?;
         let Ok(existing) = self.path.symlink_metadata() else { return Ok(()) };
         let is_empty_folder = existing.is_dir() && self.path.read_dir().is_ok_and(|mut it| it.next().is_none());
         if self.is_sandbox && is_empty_folder {
@@ -89,7 +89,7 @@ impl Output {
             .and_then(|()| swap(&new, &self.plain_path(), &old).map_err(unwritable));
         // If the old image could not be put back, it must not be deleted either.
         if outcome.is_ok() || !old.exists() {
-            let _ = image::remove_tree(&staging);
+            let _ = remove_tree(&staging);
         }
         outcome
     }

@@ -8,10 +8,11 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use indicatif::{HumanBytes, HumanDuration};
 
+use crate::cache::folders;
 use crate::cache::inventory::{self, Item, Type};
 use crate::pull::credentials::ask;
 use crate::report::{self, message};
-use crate::request::settings::{Settings, folders};
+use crate::request::settings::Settings;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -79,11 +80,11 @@ fn listing(items: &[Item], shows_all: bool, settings: &Settings) -> Result<Strin
     let mut text = table(items.iter().filter(|item| shows_all || item.kind < Type::Blob))?;
     let of_types = |first, last| total(items.iter().filter(move |item| (first..=last).contains(&item.kind)));
     let shown = |path: std::path::PathBuf| report::printable(path.to_string_lossy());
-    writeln!(text, "cache:   {}", shown(folders::cache().unwrap_or_default()))?;
+    writeln!(text, "cache:   {}", shown(folders::shared().unwrap_or_default()))?;
     writeln!(text, "images:  {}", of_types(Type::Oci, Type::Net))?;
     writeln!(text, "layers:  {}", of_types(Type::Blob, Type::Blob))?;
     writeln!(text, "learnt:  {}", of_types(Type::Learnt, Type::Learnt))?;
-    writeln!(text, "node:    {}, in {}", of_types(Type::Node, Type::Node), shown(settings.speed.node_cache()))?;
+    writeln!(text, "node:    {}, in {}", of_types(Type::Node, Type::Node), shown(folders::node(&settings.speed)))?;
     writeln!(text, "total:   {}", total(items.iter()))?;
     Ok(text)
 }

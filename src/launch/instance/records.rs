@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{Pid, geteuid, gethostname};
 use serde::{Deserialize, Serialize};
 
+use crate::cache::folders::make_private;
 use crate::host::process::Identity;
 use crate::launch::environment::{Container, HostVariables};
 use crate::report::message;
@@ -90,9 +91,9 @@ impl Records {
             folders::absolute_variable("XDG_STATE_HOME").or_else(|| Some(folders::home()?.join(".local/state")));
         let node = gethostname().unwrap_or_default().to_string_lossy().replace('/', "_");
         let usual = state.map(|state| state.join("gpurun/instances").join(node));
-        let folder = usual.filter(|folder| folders::make_private(folder).is_ok());
+        let folder = usual.filter(|folder| make_private(folder).is_ok());
         let folder = folder.unwrap_or_else(|| format!("/tmp/gpurun-instances-{}", geteuid()).into());
-        folders::make_private(&folder).map(|()| Records { folder })
+        make_private(&folder).map(|()| Records { folder })
     }
 
     /// The running instances, by name.

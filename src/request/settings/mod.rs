@@ -99,8 +99,7 @@ impl Settings {
 fn configuration_folders() -> Vec<PathBuf> {
     let site = std::env::var_os("GPURUN_CONFDIR").filter(|folder| !folder.is_empty());
     let site = site.map_or_else(|| Path::new("/etc/gpurun").to_owned(), PathBuf::from);
-    let user = folders::absolute_variable("XDG_CONFIG_HOME").or_else(|| Some(folders::home()?.join(".config")));
-    [site].into_iter().chain(user.map(|base| base.join("gpurun"))).collect()
+    [site].into_iter().chain(folders::configuration()).collect()
 }
 
 /// Each file is checked alone, since only then does a mistake have a line.

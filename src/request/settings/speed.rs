@@ -2,13 +2,9 @@
 
 use std::path::PathBuf;
 
-use nix::unistd::geteuid;
-
 use super::folders;
 use crate::request::variables;
 
-/// It is on the node's own disk nearly everywhere, and unlike `/tmp` it outlives a job.
-const DEFAULT_NODE_CACHE: &str = "/var/tmp";
 const DEFAULT_NODE_CACHE_MIB: u64 = 8192;
 
 /// The `[speed]` table. The variable `GPURUN_<KEY>` overrides each key.
@@ -47,11 +43,6 @@ impl SpeedSettings {
             .or_else(|| self.node_cache.clone().filter(|path| path.is_absolute()))
     }
 
-    /// The user's folder for bulky data on this node's own disk. It need not exist: see `folders::make_private`.
-    pub fn node_cache(&self) -> PathBuf {
-        self.chosen_node_cache().unwrap_or_else(|| DEFAULT_NODE_CACHE.into()).join(format!("gpurun-{}", outside_uid()))
-    }
-
     /// The most bytes of decompressed blocks that one user keeps on a node.
     pub fn node_cache_limit(&self) -> u64 {
         let variable = || variables::value("NODE_CACHE_MIB")?.to_str()?.parse().ok();
@@ -62,14 +53,4 @@ impl SpeedSettings {
 /// These only tune speed, so a value that makes no sense is passed over.
 fn switch(name: &str) -> Option<bool> {
     variables::switch(name).ok().flatten()
-}
-
-/// Under `--fakeroot` every user is 0, and each still needs a folder of their own.
-fn outside_uid() -> u32 {
-    let mapped = || match std::fs::read_to_string("/proc/self/uid_map").ok()?.split_whitespace().collect::<Vec<_>>()[..]
-    {
-        ["0", outside, ..] => outside.parse().ok(),
-        _ => None,
-    };
-    if geteuid().is_root() { mapped().unwrap_or(0) } else { geteuid().as_raw() }
 }

@@ -16,12 +16,12 @@ use std::time::Duration;
 
 use self::fetcher::{Fetcher, is_alive};
 use self::forecast::{BOLD, CAUTIOUS, Forecast};
-use self::profile::ProfileFile;
 pub use self::step::PART_SIZE;
 use self::step::{Action, Place, QuickHash, Step};
 use super::protocol::{self, Node, Operation, ROOT, Request};
 use super::resources::Cpus;
 use super::{Reader, lock, resources};
+use crate::cache::profiles::ProfileFile;
 use crate::format::tree::Kind;
 
 /// The work starts when a job has missed this many parts of files, or this many steps of any kind.
@@ -153,7 +153,7 @@ impl Prefetcher {
         let mut profile = lock(&self.profile);
         let Some(file) = &mut *profile else { return };
         let steps = lock(&self.state).forecast.take_unsaved();
-        if !steps.is_empty() && file.append(&steps).is_err() {
+        if !steps.is_empty() && file.append(&profile::encode(&steps)).is_err() {
             *profile = None;
         }
     }
@@ -171,7 +171,8 @@ impl Prefetcher {
     }
 
     fn read_profile(&self) {
-        if let Some((file, steps)) = self.reader.identity.as_deref().and_then(ProfileFile::open) {
+        if let Some((file, records)) = self.reader.identity.as_deref().and_then(ProfileFile::open) {
+            let steps = profile::decode(&records);
             lock(&self.state).forecast.adopt(steps);
             *lock(&self.profile) = Some(file);
             self.work.notify_all();

@@ -1,64 +1,17 @@
 //! The steps that jobs have needed from one image, in the order in which each was first needed.
 //!
-//! The file is only ever appended to, so a kill or a second writer can spoil a record at most, and a wrong record costs
-//! only time. In version 1 a record is `ACTION PATH`, ended by NUL; an empty path repeats the one before.
+//! In version 1 of `cache::profiles` a record is `ACTION PATH`, ended by NUL; an empty path repeats the one before. A
+//! wrong record costs only time.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 
 use super::step::{Action, Place, Step};
-use crate::cache::eviction;
-use crate::request::settings::folders;
 
-const VERSION: u32 = 1;
 pub const MOST_STEPS: usize = 50_000;
-const LARGEST_FILE: u64 = 8 << 20;
-const LARGEST_FOLDER: u64 = 64 << 20;
 
-pub struct ProfileFile {
-    path: PathBuf,
-    /// If the file has another length, another job is recording much the same steps.
-    length: u64,
-}
-
-impl ProfileFile {
-    /// Returns the steps so far too. A profile that is missing or cannot be read has none.
-    pub fn open(identity: &str) -> Option<(ProfileFile, Vec<Step>)> {
-        let path = folders::learnt("profiles")?.join(format!("{identity}.v{VERSION}"));
-        let mut bytes = Vec::new();
-        let _ =
-            open(File::options().read(true), &path).and_then(|file| file.take(LARGEST_FILE).read_to_end(&mut bytes));
-        Some((ProfileFile { path, length: bytes.len() as u64 }, decode(&bytes)))
-    }
-
-    pub fn append(&mut self, steps: &[Step]) -> io::Result<()> {
-        let bytes = encode(steps);
-        if let Some(folder) = self.path.parent().filter(|_| self.length == 0) {
-            folders::make_private(folder).map_err(io::Error::other)?;
-            eviction::trim(folder, &self.path, LARGEST_FOLDER - LARGEST_FILE)?;
-        }
-        if self.length >= LARGEST_FILE {
-            // No writer makes it that long, so it is damaged.
-            return fs::remove_file(&self.path).and(Err(io::ErrorKind::FileTooLarge.into()));
-        }
-        let mut file = open(File::options().append(true).create(self.length == 0), &self.path)?;
-        if file.metadata()?.len() != self.length || self.length + bytes.len() as u64 >= LARGEST_FILE {
-            return Err(io::ErrorKind::ResourceBusy.into());
-        }
-        self.length += bytes.len() as u64;
-        file.write_all(&bytes)
-    }
-}
-
-fn open(options: &mut fs::OpenOptions, path: &Path) -> io::Result<File> {
-    options.mode(0o600).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
-}
-
-fn encode(steps: &[Step]) -> Vec<u8> {
+pub fn encode(steps: &[Step]) -> Vec<u8> {
     // This ends a record that a kill left unfinished.
     let mut bytes = vec![0];
     let mut previous = None;
@@ -79,7 +32,7 @@ fn encode(steps: &[Step]) -> Vec<u8> {
     bytes
 }
 
-fn decode(bytes: &[u8]) -> Vec<Step> {
+pub fn decode(bytes: &[u8]) -> Vec<Step> {
     let mut place = None;
     let decode_record = |record: &[u8]| {
         let (action, path) = record.split_at(memchr::memchr(b' ', record)?);

@@ -8,11 +8,12 @@ use nix::unistd::{AccessFlags, access};
 use serde_json::json;
 
 use super::Report;
+use crate::cache::folders;
 use crate::host::hooks::{self, Circumstances, State};
 use crate::host::namespaces::{Restrictions, explain};
 use crate::host::{self, probe};
 use crate::report::Message;
-use crate::request::settings::{Settings, folders};
+use crate::request::settings::Settings;
 
 /// Says whether a container can start.
 pub fn kernel(report: &mut Report) -> Result<bool> {
@@ -119,7 +120,7 @@ pub fn storage(report: &mut Report, settings: &Settings) {
     }
     report.fact("configuration", json!({"files": files, "folders": folders}));
 
-    let (images, node) = (folders::cache(), settings.speed.node_cache());
+    let (images, node) = (folders::shared(), folders::node(&settings.speed));
     let elsewhere = "set GPURUN_CACHEDIR to a folder that you can write";
     match &images {
         Some(folder) => cache(report, "cache", folder, elsewhere),

@@ -1,0 +1,137 @@
+//! Images extracted to the node's own disk, for nodes without FUSE.
+//!
+//! A tree gets its final name only when it is whole. One launch extracts it, under a lock that dies with that launch.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+use super::eviction::{DAY, Rule, evict};
+use super::folders;
+use crate::report::{self, message};
+use crate::request::settings::folders::absolute_variable;
+use crate::request::settings::speed::SpeedSettings;
+use crate::sys::file::remove_tree;
+
+/// What killed launches left.
+const UNFINISHED: Rule = Rule {
+    longest_unused: Duration::ZERO,
+    covers: |path| path.extension() == Some("partial".as_ref()),
+    remove: |partial, _| hold(&partial.with_extension("lock")).and_then(|_lock| remove_tree(partial)),
+    ..Rule::KEEP_ALL
+};
+
+const UNUSED: Rule = Rule {
+    // Longer than any job. A job execs in place, so nothing of ours stays to say that a tree is still in use.
+    longest_unused: DAY.saturating_mul(45),
+    covers: |path| path.extension() == Some("lock".as_ref()),
+    remove: |path, seen| {
+        let (lock, partial) = (hold(path)?, path.with_extension("partial"));
+        if lock.metadata()?.modified()? != seen.modified()? {
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+        fs::rename(path.with_extension(""), &partial).and_then(|()| remove_tree(&partial))
+    },
+    ..Rule::KEEP_ALL
+};
+
+/// The tree of the `image` that has this `identity`. If there is none yet, `fill` gets an empty directory.
+pub fn obtain(
+    settings: &SpeedSettings,
+    identity: &str,
+    image: &Path,
+    fill: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let folder = folder(settings);
+    folder.parent().map_or(Ok(()), folders::make_private)?;
+    folders::make_private(&folder)?;
+    let [tree, partial, lock, canary] =
+        ["", ".partial", ".lock", ".canary"].map(|end| folder.join(format!("{identity}{end}")));
+
+    let lock = File::create(&lock).with_context(|| format!("cannot create {}", lock.display()))?;
+    if lock.try_lock().is_err() && !tree.exists() {
+        report::note(format_args!("waiting for another launch to extract {}", image.display()));
+    }
+    lock.lock().with_context(|| format!("cannot lock a file in {}", folder.display()))?;
+    // The lock's time is when the tree was last used.
+    let _ = lock.set_modified(SystemTime::now());
+    // Sites delete old files from temporary folders one by one. The canary is older than any in the tree.
+    if tree.exists() && canary.exists() {
+        report::debug(format_args!("using {}, extracted earlier", tree.display()));
+        return Ok(tree);
+    }
+
+    report::note(format_args!("running without FUSE: extracting {} to {}", image.display(), folder.display()));
+    evict(&folder, &UNFINISHED, None);
+    evict(&folder, &UNUSED, None);
+    extract_as(&partial, &tree, &canary, fill).map_err(|error| {
+        let _ = remove_tree(&partial);
+        let kind = error.root_cause().downcast_ref::<io::Error>().map(io::Error::kind);
+        let failure = message!("cannot extract {} to {}", image.display(), folder.display()).because(error);
+        match kind {
+            Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+                failure.hint("free space with `gpurun cache clean`, or move the node cache to a larger disk")
+            }
+            _ => failure,
+        }
+    })?;
+    Ok(tree)
+}
+
+fn extract_as(partial: &Path, finished: &Path, canary: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    remove_tree(finished).and(remove_tree(partial))?;
+    File::create(canary)?;
+    fs::create_dir(partial)?;
+    fill(partial)?;
+    // After a crash of the node, a tree with its final name must not hold empty files.
+    nix::unistd::syncfs(File::open(partial)?)?;
+    Ok(fs::rename(partial, finished)?)
+}
+
+fn hold(lock: &Path) -> io::Result<File> {
+    let lock = File::options().write(true).open(lock)?;
+    lock.try_lock()?;
+    Ok(lock)
+}
+
+/// It need not exist.
+pub(super) fn folder(settings: &SpeedSettings) -> PathBuf {
+    where_programs_run(&folders::node(settings)).join("extracted-1")
+}
+
+/// Many sites mount `/var/tmp` with `noexec`. The user's folder then goes into another temporary one.
+fn where_programs_run(node_cache: &Path) -> PathBuf {
+    let (Some(parent), Some(name)) = (node_cache.parent(), node_cache.file_name()) else { return node_cache.into() };
+    let forbids = FsFlags::ST_NOEXEC | FsFlags::ST_RDONLY;
+    if !statvfs(parent).is_ok_and(|status| status.flags().intersects(forbids)) {
+        return node_cache.into();
+    }
+    let mut others = absolute_variable("TMPDIR").into_iter().chain(["/tmp".into(), "/dev/shm".into()]);
+    let other = others.find(|other| statvfs(other).is_ok_and(|status| !status.flags().intersects(forbids)));
+    other.map_or(node_cache.into(), |other| other.join(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unused_and_unfinished_trees_go_unless_a_launch_holds_their_lock() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str, end: &str| folder.path().join(name).with_extension(end);
+        let names = ["unused", "held", "recent"];
+        for (name, days) in names.into_iter().zip([46, 46, 44]) {
+            fs::create_dir(path(name, "")).and(fs::create_dir(path(name, "partial"))).unwrap();
+            File::create(path(name, "lock")).unwrap().set_modified(SystemTime::now() - DAY * days).unwrap();
+        }
+        let _held = hold(&path("held", "lock")).unwrap();
+        evict(folder.path(), &UNFINISHED, None);
+        evict(folder.path(), &UNUSED, None);
+        assert_eq!(names.map(|name| path(name, "").exists()), [false, true, true]);
+        assert_eq!(names.map(|name| path(name, "partial").exists()), [false, true, false]);
+    }
+}

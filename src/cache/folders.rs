@@ -1,0 +1,64 @@
+//! Where the caches are, and who may have made their folders.
+
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::geteuid;
+
+use crate::report::message;
+use crate::request::settings::folders::cache_home;
+use crate::request::settings::speed::SpeedSettings;
+
+/// It is on the node's own disk nearly everywhere, and unlike `/tmp` it outlives a job.
+const DEFAULT_NODE_CACHE: &str = "/var/tmp";
+
+/// The cache of images and of what was learnt about them, often on a shared file system. It need not exist.
+pub fn shared() -> Option<PathBuf> {
+    Some(cache_home()?.join("gpurun"))
+}
+
+/// The part of it for what was learnt about images. Losing that costs only time.
+pub(super) fn learnt() -> Option<PathBuf> {
+    Some(shared()?.join("learnt"))
+}
+
+/// The user's folder for bulky data on this node's own disk. It need not exist.
+pub fn node(settings: &SpeedSettings) -> PathBuf {
+    settings.chosen_node_cache().unwrap_or_else(|| DEFAULT_NODE_CACHE.into()).join(format!("gpurun-{}", outside_uid()))
+}
+
+/// Under `--fakeroot` every user is 0, and each still needs a folder of their own.
+fn outside_uid() -> u32 {
+    let mapped = || match std::fs::read_to_string("/proc/self/uid_map").ok()?.split_whitespace().collect::<Vec<_>>()[..]
+    {
+        ["0", outside, ..] => outside.parse().ok(),
+        _ => None,
+    };
+    if geteuid().is_root() { mapped().unwrap_or(0) } else { geteuid().as_raw() }
+}
+
+/// Creates a folder that only the user can enter, and refuses one that somebody else prepared.
+pub fn make_private(path: &Path) -> Result<()> {
+    let metadata = std::fs::symlink_metadata(path)
+        .or_else(|_| {
+            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            std::fs::symlink_metadata(path)
+        })
+        .with_context(|| format!("cannot create {}", path.display()))?;
+    ensure!(
+        metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0,
+        message!("{} is not a private folder of yours", path.display()).hint("remove it, or choose another place")
+    );
+    Ok(())
+}
+
+/// In a shared place, whoever owns the folder could swap the images in it. The user's own link to it is fine.
+pub(super) fn require_own(folder: &Path) -> Result<()> {
+    let mut owners = [folder.symlink_metadata(), folder.metadata()].into_iter().flatten().map(|it| it.uid());
+    ensure!(
+        owners.all(|owner| owner == geteuid().as_raw()),
+        message!("{} belongs to another user", folder.display()).hint("set GPURUN_CACHEDIR to a folder of your own")
+    );
+    Ok(())
+}
