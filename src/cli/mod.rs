@@ -12,7 +12,6 @@ use anyhow::{Result, bail};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, FromArgMatches};
 
-use crate::cli::commands::instance::Start;
 use crate::cli::commands::{
     build, cache, check, doctor, generate, inspect, instance, overlay, pull, registry, run_help,
 };
@@ -35,7 +34,7 @@ pub fn definition() -> clap::Command {
 
 /// Runs this process's command line and returns the exit status.
 pub fn run() -> u8 {
-    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    let mut arguments = crate::request::arguments();
     let persona = Persona::current();
     if program_name() == "run-singularity" {
         arguments.insert(1, "run".into());
@@ -43,14 +42,34 @@ pub fn run() -> u8 {
     if persona == Persona::Singularity {
         report::use_singularity_prefixes();
     }
-    let first_word = arguments.iter().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-"));
-    let is_check = first_word.is_some_and(|word| word == "check");
+
     match parse(persona, &arguments).and_then(|matches| dispatch(persona, &matches)) {
         Ok(status) => status,
         Err(error) => match report::failure(&error) {
-            status if status != 0 && is_check => CHECK_NOT_MADE,
+            status if status != 0 && first_word(persona, &arguments).is_some_and(|word| word == "check") => {
+                CHECK_NOT_MADE
+            }
             status => status,
         },
+    }
+}
+
+/// The first word that is neither a flag nor a flag's value, even in a line that does not parse.
+fn first_word(persona: Persona, arguments: &[OsString]) -> Option<&OsString> {
+    let root = grammar::root(persona, Switches::Plain, Scope::All);
+    let with_value = || root.get_arguments().filter(|flag| flag.get_action().takes_values());
+    let wants_next = |word: &str| match word.strip_prefix("--") {
+        Some(long) => with_value()
+            .any(|flag| flag.get_long() == Some(long) || flag.get_all_aliases().is_some_and(|all| all.contains(&long))),
+        None => word.find(|letter| with_value().any(|flag| flag.get_short() == Some(letter))) == Some(word.len() - 1),
+    };
+    let mut words = arguments.iter().skip(1);
+    loop {
+        match words.next()? {
+            word if !word.as_encoded_bytes().starts_with(b"-") => return Some(word),
+            flag if flag.to_str().is_some_and(wants_next) => drop(words.next()),
+            _ => {}
+        }
     }
 }
 
@@ -104,8 +123,7 @@ fn dispatch(persona: Persona, root: &ArgMatches) -> Result<u8> {
     match (verb, matches.subcommand()) {
         ("" | "exec" | "run" | "shell" | "test", _) => commands::launch::run(launch.request(verb)?, settings),
         ("instance", Some((verb @ ("start" | "run"), matches))) => {
-            let (request, name) = launch.instance_request(verb)?;
-            instance::start(request, Start { name, pid_file: matches.get_one("pid-file").cloned() }, settings)
+            instance::start(launch.instance_request(verb)?, matches.get_one("pid-file"), settings)
         }
         _ if let Some(flag) = launch_flags::first_given(root) => {
             Err(message!("--{flag} cannot come before {verb}").hint(format!("see gpurun {verb} --help")).usage())
@@ -186,16 +204,17 @@ impl Launch<'_> {
             _ if verb == "run" || arguments.is_empty() => Action::Run(arguments),
             _ => Action::Exec(arguments),
         };
-        Request::new(self.persona, image, action, &options, launch_flags::fetch(self.levels)?)
+        Request::resolve(self.persona, image, action, &options, launch_flags::fetch(self.levels)?)
     }
 
-    fn instance_request(&self, verb: &str) -> Result<(Request, String)> {
+    fn instance_request(&self, verb: &str) -> Result<Request> {
         let (image, mut arguments) = self.words()?;
         if arguments.is_empty() {
             return Err(message!("instance {verb} needs a name after the image").usage());
         }
         let name = arguments.remove(0).to_string_lossy().into_owned();
         let action = if verb == "run" { Action::Run(arguments) } else { Action::Start(arguments) };
-        Ok((Request::new(self.persona, image, action, &self.options()?, launch_flags::fetch(self.levels)?)?, name))
+        Request::resolve(self.persona, image, action, &self.options()?, launch_flags::fetch(self.levels)?)?
+            .into_instance(name)
     }
 }

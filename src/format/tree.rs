@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 
 /// Names a node within one tree. Hard links share an id.
 pub type NodeId = u64;
@@ -91,4 +91,17 @@ pub fn list_names<'a>(
         }
     }
     Ok(())
+}
+
+/// A path without its `.` and `..` components, which is right where no link precedes a `..`.
+pub fn tidy(path: &Path) -> PathBuf {
+    let mut tidied = PathBuf::from("/");
+    for component in path.components() {
+        match component {
+            Component::ParentDir => drop(tidied.pop()),
+            Component::Normal(name) => tidied.push(name),
+            _ => {}
+        }
+    }
+    tidied
 }

@@ -2,7 +2,6 @@
 
 use std::cell::OnceCell;
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
 
 use std::path::{Path, PathBuf};
 
@@ -57,7 +56,7 @@ impl HostLibraries {
 impl Library {
     /// Passes over what the loader would: another architecture's file, or an empty placeholder.
     pub fn open(path: PathBuf) -> Option<Library> {
-        let file = open_filled(&path)?;
+        let (file, _) = crate::sys::file::open_regular(&path).ok().filter(|&(_, size)| size > 0)?;
         let linking = match Elf::open(Contents::of_file(&file).ok()?).ok()? {
             Some(elf) if !is_native(&elf) => return None,
             Some(elf) => elf.linking().unwrap_or_default(),
@@ -81,15 +80,6 @@ impl Library {
         self.names.iter().any(|own| own == name.as_ref())
     }
 
-    /// The symbol versions that it asks of its dependencies, such as `GLIBC_2.34`.
-    pub fn needed_versions(&self) -> Vec<String> {
-        let read = || {
-            let file = open_filled(&self.path)?;
-            Elf::open(Contents::of_file(&file).ok()?).ok()??.needed_versions().ok()
-        };
-        read().unwrap_or_default()
-    }
-
     /// The folders that its `DT_RPATH` or `DT_RUNPATH` names.
     pub fn search_path(&self) -> Vec<PathBuf> {
         let Some(list) = self.linking.runpath.as_ref().or(self.linking.rpath.as_ref()) else { return Vec::new() };
@@ -102,10 +92,6 @@ impl Library {
         };
         std::env::split_paths(list).filter_map(expand).collect()
     }
-}
-
-fn open_filled(path: &Path) -> Option<File> {
-    crate::sys::file::open_regular(path).ok().filter(|&(_, size)| size > 0).map(|(file, _)| file)
 }
 
 pub fn is_native(file: &Elf) -> bool {

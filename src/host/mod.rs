@@ -1,12 +1,15 @@
-//! Facts about the node.
+//! Facts about the node. Reading them changes nothing.
 
+mod account;
 pub mod allocation;
-pub mod claims;
 pub mod devices;
 pub mod driver;
+mod files;
+pub mod group;
 pub mod hooks;
 pub mod libraries;
 pub mod namespaces;
+mod node;
 pub mod nvml;
 pub mod probe;
 pub mod process;
@@ -14,6 +17,15 @@ pub mod process;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
+
+pub use self::account::Account;
+pub use self::files::Files;
+pub use self::node::{Node, Nvidia, current_names, require_named};
+
+/// Whether `/dev/fuse` can be opened.
+pub fn has_fuse() -> bool {
+    std::fs::File::options().read(true).write(true).open("/dev/fuse").is_ok()
+}
 
 pub fn name() -> String {
     nix::unistd::gethostname().map_or_else(|_| "this node".into(), |name| name.to_string_lossy().into_owned())

@@ -1,8 +1,10 @@
-//! Applies a plan and becomes the command.
+//! Everything that changes the node or the process: opens the images, takes GPUs, applies a plan and becomes the command.
 //!
 //! The process must keep to one thread: the kernel refuses `unshare` and `setns` of a user namespace otherwise.
 
-pub mod environment;
+mod environment;
+pub mod gpus;
+pub mod images;
 mod init;
 pub mod instance;
 mod mounts;
@@ -16,38 +18,43 @@ mod volumes;
 mod warmup;
 
 use std::convert::Infallible;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::stat::{Mode, umask};
 
+use self::gpus::Claims;
 use self::instance::Background;
-use self::ranks::{Meeting, NO_SINGLE_COPY};
+use self::ranks::Role;
 use self::volumes::Volumes;
 use crate::plan::{Plan, StartDirectory};
 use crate::report::{self, message};
 use crate::request::settings::Settings;
-use crate::serve::Cpu;
+use crate::serve::{Cpu, Reader};
 
-/// Returns only if the launch fails. With `background`, the container is an instance.
-pub fn run(plan: Plan, settings: &Settings, background: Option<Background>) -> anyhow::Error {
-    let Err(error) = launch(plan, settings, background);
-    error
+/// What the launcher holds from the stages before the plan.
+pub struct Held {
+    /// The reader that planning used for the root, if the server can go on with it.
+    pub reader: Option<Reader>,
+    pub claims: Claims,
 }
 
-fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -> Result<Infallible> {
-    let mut volumes = Volumes::prepare(&plan, settings)?;
-    staging::resolve_sources(&mut plan.mounts);
+/// Returns only if the launch fails. With `background`, the container is an instance.
+pub fn run(plan: &Plan, held: Held, settings: &Settings, background: Option<Background>) -> Result<Infallible> {
+    let mut volumes = Volumes::prepare(plan, held.reader, settings)?;
+    for (folder, mode) in &plan.folders {
+        let created = std::fs::DirBuilder::new().recursive(true).mode(*mode).create(folder);
+        created.with_context(|| format!("bad --workdir: cannot create {}", folder.display()))?;
+    }
     let callers_umask = umask(Mode::from_bits_truncate(0o022));
 
-    let Meeting { role, cut_off } = match background {
-        Some(_) => Meeting::alone(&plan.isolation, None)?,
-        None => ranks::meet(&plan.isolation, volumes.key())?,
-    };
-    let (servers_cpu, server) = volumes.mount(role, settings)?.unzip();
+    let role = ranks::meet(plan, volumes.key())?;
+    let is_shut_out = role.is_none();
+    let (servers_cpu, server) = volumes.mount(role.unwrap_or(Role::Alone), settings)?.unzip();
     namespace::isolate(&plan.isolation)?;
-    volumes.assemble_root(&plan)?;
+    volumes.assemble_root(plan)?;
 
     // The fork comes before the mounts, since only a process inside a pid namespace can mount its /proc.
     if plan.isolation.pid {
@@ -60,11 +67,13 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
         None if !writers.is_empty() => supervisor::fork(true, writers)?,
         None => None,
     };
-    if let Some(rank) = cut_off.filter(|_| plan.isolation.pid) {
-        ranks::spread_pids(rank);
+    if let Some(group) = plan.ranks.group
+        && plan.isolation.pid
+    {
+        ranks::spread_pids(group.rank);
     }
     let pin = servers_cpu.and_then(Cpu::pin);
-    mounts::apply(&plan, &volumes)?;
+    mounts::apply(plan, &volumes)?;
     drop(volumes);
     staging::enter_container()?;
     namespace::drop_privileges(plan.isolation.is_fakeroot)?;
@@ -80,9 +89,12 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
         init.fork_command()?;
     }
 
-    let command = plan.recipe.evaluate()?;
+    let mut command = environment::evaluate(&plan.environment)?;
+    if is_shut_out {
+        command.set_defaults(crate::plan::ranks::no_single_copy());
+    }
     let pin = servers_cpu.and_then(Cpu::pin);
-    let mut program = command.find()?;
+    let program = command.find()?;
     if let Some(pin) = &pin {
         let bulk = warmup::program(&program);
         let request = || bulk.iter().for_each(warmup::Opened::request);
@@ -93,12 +105,7 @@ fn launch(mut plan: Plan, settings: &Settings, background: Option<Background>) -
         }
     }
     drop(pin);
-    for (name, value) in NO_SINGLE_COPY.into_iter().filter(|_| cut_off.is_some()) {
-        if !program.variables.iter().any(|(set, _)| set == name) {
-            program.variables.push((name.into(), value.into()));
-        }
-    }
-    for claim in &plan.claims {
+    for claim in &held.claims {
         fcntl(claim, FcntlArg::F_SETFD(FdFlag::empty()))?;
     }
     Err(program.exec())

@@ -7,20 +7,16 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::sethostname;
 
 use crate::host::namespaces::explain;
+use crate::plan::Plan;
 use crate::report::message;
 use crate::request::launch::Isolation;
 use crate::sys;
 
-/// A caller that may mount already, such as root, keeps its user namespace and with it every user's files.
-pub fn needs_user_namespace(isolation: &Isolation) -> bool {
-    isolation.is_fakeroot || !sys::namespace::may_mount()
-}
-
-pub fn enter_user(isolation: &Isolation) -> Result<()> {
-    if !needs_user_namespace(isolation) {
-        return Ok(());
+pub fn enter_user(plan: &Plan) -> Result<()> {
+    if plan.has_user_namespace {
+        sys::namespace::enter_user(plan.isolation.is_fakeroot).map_err(explain)?;
     }
-    sys::namespace::enter_user(isolation.is_fakeroot).map_err(explain)
+    Ok(())
 }
 
 pub fn unshare_mounts() -> Result<()> {

@@ -12,7 +12,7 @@ use nix::unistd::{chdir, chroot, pivot_root};
 
 use super::namespace;
 use crate::host::namespaces::explain;
-use crate::plan::mount::{Mount, Source};
+
 use crate::sys;
 
 const HOST: &str = "/host";
@@ -34,17 +34,6 @@ pub fn on_host(path: &Path) -> PathBuf {
 /// The reverse of [`on_host`].
 pub fn as_on_host(staged: &Path) -> Option<PathBuf> {
     Some(Path::new("/").join(staged.strip_prefix(HOST).ok()?))
-}
-
-/// Runs on the host, because an absolute link would lead out of `/host`.
-pub fn resolve_sources(mounts: &mut [Mount]) {
-    for mount in mounts {
-        if let Source::Host { path, .. } = &mut mount.source
-            && let Ok(resolved) = std::fs::canonicalize(&path)
-        {
-            *path = resolved;
-        }
-    }
 }
 
 pub fn enter() -> Result<()> {

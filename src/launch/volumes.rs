@@ -17,7 +17,7 @@ use crate::plan::layers::Writes;
 use crate::plan::mount::Access;
 use crate::report::{Hint, message};
 use crate::request::settings::Settings;
-use crate::serve::{self, Cpu, Export, Reader, Server};
+use crate::serve::{Cpu, Export, Reader, Server};
 
 /// Where a file system is in the staging area.
 struct Place {
@@ -37,12 +37,12 @@ pub struct Volumes {
 
 impl Volumes {
     /// Runs on the host: takes locks, and extracts what cannot be served.
-    pub fn prepare(plan: &Plan, settings: &Settings) -> Result<Volumes> {
+    pub fn prepare(plan: &Plan, planned: Option<Reader>, settings: &Settings) -> Result<Volumes> {
         let layers = &plan.layers;
         let mut placer = Placer {
             settings,
-            uses_fuse: !plan.is_extracted && serve::is_available(),
-            planned: plan.reader.clone(),
+            uses_fuse: !plan.is_extracted,
+            planned,
             exports: Vec::new(),
             written: 0,
             writers: Writers::default(),

@@ -1,101 +1,154 @@
 //! The mounts that a container gets unasked, in Singularity's order.
 
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::account::Account;
 use super::layers::Writes;
 use super::mount::{Access, KernelFileSystem, Mount, Source};
-use super::{binds, tidy};
-use crate::format::tree::Tree;
-use crate::request::launch::{FileRequest, Request};
-use crate::request::settings::Settings;
-use crate::{image, report};
+use super::{Notices, binds};
+use crate::format::tree::{Kind, Tree, tidy};
+use crate::host::Node;
+use crate::image;
+use crate::report::{Level, message};
+use crate::request::launch::Request;
 
 const LOOPBACK_HOSTS: &str = "127.0.0.1   localhost\n::1         localhost ip6-localhost ip6-loopback\n";
 
-pub struct Home {
-    source: Option<PathBuf>,
-    pub target: PathBuf,
+pub struct Defaults {
+    pub mounts: Vec<Mount>,
+    /// What `--workdir` needs made.
+    pub folders: Vec<(PathBuf, u32)>,
+    /// In the container.
+    pub home: PathBuf,
 }
 
-impl Home {
-    pub fn new(files: &FileRequest, account: &Account) -> Result<Home> {
-        if let Some(chosen) = &files.home {
-            let source = std::path::absolute(&chosen.source).context("bad --home")?;
-            return Ok(Home { source: Some(source), target: tidy(&chosen.absolute_target()?) });
-        }
-        let target = match &account.home {
-            _ if account.is_fakeroot => "/root".into(),
-            Some(home) => tidy(home),
-            None => "/home/user".into(),
+impl Defaults {
+    pub fn new(
+        request: &Request,
+        node: &Node,
+        tree: &dyn Tree,
+        writes: &Writes,
+        devices: &[PathBuf],
+        notices: &mut Notices,
+    ) -> Result<Defaults> {
+        let files = &request.files;
+        let workdir = files.workdir.as_deref().map(|it| node.files.resolve(it)).transpose().context("bad --workdir")?;
+        let (mut mounts, mut folders) = (system(request, node, devices, notices), Vec::new());
+        let mut blank = |name: &Path, target: &Path, mode: u32, reason: &str| match &workdir {
+            None => Mount::new(Source::Memory { mode }, target, reason),
+            Some(workdir) => {
+                folders.push((workdir.join(name), mode));
+                Mount::bind(workdir.join(name), target, Access::ReadWrite, format!("{reason} with --workdir"))
+            }
         };
-        Ok(Home { source: account.home.clone(), target })
+        // Before the home, which may lie in one of them.
+        if !files.leaves_out("tmp") {
+            for (path, name) in [("/tmp", "tmp"), ("/var/tmp", "var_tmp")] {
+                let is_shared = !files.is_contained && is_directory(node, path.as_ref());
+                mounts.push(if is_shared {
+                    host(path, "temporary files")
+                } else {
+                    blank(name.as_ref(), path.as_ref(), 0o1777, "--contain")
+                });
+            }
+        }
+
+        let (source, home) = home(request, node);
+        let is_wanted = !files.no_home && !files.leaves_out("home");
+        match source.filter(|_| is_wanted) {
+            _ if home == Path::new("/") => {}
+            _ if is_wanted && files.is_contained && files.home.is_none() => {
+                mounts.push(blank("home".as_ref(), &home, 0o700, "--contain"))
+            }
+            Some(source) if is_directory(node, &source) => {
+                mounts.push(Mount::bind(source, &home, Access::ReadWrite, "home directory"))
+            }
+            missing => {
+                let warning =
+                    |it: PathBuf| message!("the home {} is not on this node, so a throwaway one is used", it.display());
+                notices.extend(missing.map(|source| (Level::Warning, warning(source))));
+                mounts.extend(throwaway_home(&home, node, tree, writes, &mounts));
+            }
+        }
+
+        for scratch in files.scratch.iter().map(|scratch| tidy(scratch)) {
+            mounts.push(blank(&Path::new("scratch").join(scratch.strip_prefix("/")?), &scratch, 0o750, "--scratch"));
+        }
+        mounts.extend(network_files(request, node));
+        mounts.retain(|mount| {
+            !files.left_out.iter().any(|path| path.starts_with('/') && mount.target == Path::new(path))
+        });
+        Ok(Defaults { mounts, folders, home })
     }
 }
 
-pub fn mounts(
-    request: &Request,
-    settings: &Settings,
-    home: &Home,
-    devices: &[PathBuf],
-    writes: &Writes,
-    tree: &dyn Tree,
-) -> Result<Vec<Mount>> {
-    let (files, isolation) = (&request.files, &request.isolation);
-    let blank = Blank::new(request)?;
-    let mut mounts = Vec::new();
+fn system(request: &Request, node: &Node, devices: &[PathBuf], notices: &mut Notices) -> Vec<Mount> {
+    let (files, mut mounts) = (&request.files, Vec::new());
     if !files.leaves_out("dev") {
-        mounts.extend(if files.is_contained { private_dev(request, devices) } else { vec![host("/dev", "devices")] });
+        mounts.extend(if files.is_contained {
+            private_dev(request, node, devices)
+        } else {
+            vec![host("/dev", "devices")]
+        });
     }
     if !files.leaves_out("bind-paths") {
-        mounts.extend(host_files(request));
+        mounts.extend(host_files(request, node));
         if !files.is_contained {
-            mounts.extend(binds::of_configuration(&settings.default_binds));
+            mounts.extend(binds::of_configuration(node, notices));
         }
     }
     if !files.leaves_out("proc") {
         let own = Mount::new(Source::Kernel(KernelFileSystem::Proc), "/proc", "--pid");
-        mounts.push(if isolation.pid { own } else { host("/proc", "processes") });
+        mounts.push(if request.isolation.pid { own } else { host("/proc", "processes") });
     }
-    if !files.leaves_out("sys") && Path::new("/sys").exists() {
+    if !files.leaves_out("sys") && has(node, "/sys") {
         mounts.push(host("/sys", "hardware"));
     }
-    // Before the home, which may lie in one of them.
-    for (path, name) in [("/tmp", "tmp"), ("/var/tmp", "var_tmp")].into_iter().filter(|_| !files.leaves_out("tmp")) {
-        let is_shared = !files.is_contained && Path::new(path).is_dir();
-        mounts.push(if is_shared {
-            host(path, "temporary files")
-        } else {
-            blank.mount(name.as_ref(), path.as_ref(), 0o1777, "--contain")?
-        });
+    mounts
+}
+
+/// The home on the host, if there is one, and in the container.
+fn home(request: &Request, node: &Node) -> (Option<PathBuf>, PathBuf) {
+    match (&request.files.home, node.account.home.clone()) {
+        (Some(chosen), _) => {
+            (Some(node.current.last().cloned().unwrap_or_default().join(&chosen.source)), tidy(chosen.target()))
+        }
+        (None, own) if request.isolation.is_fakeroot => (own, "/root".into()),
+        (None, Some(own)) => (Some(own.clone()), tidy(&own)),
+        (None, None) => (None, "/home/user".into()),
     }
-    mounts.extend(home_mount(files, home, &blank, writes, tree, &mounts)?);
-    for scratch in files.scratch.iter().map(|scratch| tidy(scratch)) {
-        let name = Path::new("scratch").join(scratch.strip_prefix("/")?);
-        mounts.push(blank.mount(&name, &scratch, 0o750, "--scratch")?);
-    }
-    mounts.extend(network_files(request));
-    mounts.retain(|mount| !files.left_out.iter().any(|path| path.starts_with('/') && mount.target == Path::new(path)));
-    Ok(mounts)
+}
+
+/// Kernel and model caches need a writable home. A writable root, or a bind above the home, gives one already.
+fn throwaway_home(home: &Path, node: &Node, tree: &dyn Tree, writes: &Writes, earlier: &[Mount]) -> Option<Mount> {
+    let is_provided = match binds::covering(earlier, home) {
+        Some(Mount { source: Source::Host { path, .. }, target, .. }) => {
+            is_directory(node, &path.join(home.strip_prefix(target).ok()?))
+        }
+        _ => !matches!(writes, Writes::Nowhere) && image::resolve(tree, home).is_ok_and(|found| found.node.is_some()),
+    };
+    (!is_provided).then(|| Mount::new(Source::Throwaway, home, "throwaway home").optional())
+}
+
+fn has(node: &Node, path: impl AsRef<Path>) -> bool {
+    node.files.kind(path.as_ref()).is_some()
+}
+
+fn is_directory(node: &Node, path: &Path) -> bool {
+    node.files.kind(path) == Some(Kind::Directory)
 }
 
 fn host(path: impl AsRef<Path>, reason: &str) -> Mount {
     Mount::bind(path.as_ref(), path.as_ref(), Access::ReadWrite, reason)
 }
 
-fn text(content: String, path: &str, reason: &str) -> Mount {
-    Mount::new(Source::Content { bytes: content.into_bytes(), mode: 0o644 }, path, reason)
-}
-
-fn private_dev(request: &Request, devices: &[PathBuf]) -> Vec<Mount> {
+fn private_dev(request: &Request, node: &Node, devices: &[PathBuf]) -> Vec<Mount> {
     let own = |source: Source, name: &str| Mount::new(source, Path::new("/dev").join(name), "--contain");
     let link = |name: &str, to: &str| own(Source::Symlink { to: to.into() }, name);
     let mut mounts = vec![Mount::new(Source::Memory { mode: 0o755 }, "/dev", "--contain")];
     let nodes = ["null", "zero", "random", "urandom", "tty"].map(|name| Path::new("/dev").join(name));
-    mounts.extend(nodes.iter().filter(|node| node.exists()).map(|node| host(node, "--contain")));
+    mounts.extend(nodes.iter().filter(|path| has(node, path)).map(|path| host(path, "--contain")));
     mounts.extend(devices.iter().map(|device| host(device, "GPU or hook device").optional()));
     mounts.push(link("fd", "/proc/self/fd"));
     mounts.extend([
@@ -109,7 +162,7 @@ fn private_dev(request: &Request, devices: &[PathBuf]) -> Vec<Mount> {
             link("ptmx", "/dev/pts/ptmx"),
         ]);
         // The caller's terminal is not in the new /dev/pts, and `ttyname` has to find it somewhere.
-        if let Ok(terminal) = nix::unistd::ttyname(std::io::stdin()) {
+        if let Some(terminal) = &node.terminal {
             mounts.push(Mount::bind(terminal, "/dev/console", Access::ReadWrite, "the terminal").optional());
         }
     }
@@ -122,86 +175,34 @@ fn private_dev(request: &Request, devices: &[PathBuf]) -> Vec<Mount> {
     mounts
 }
 
-fn host_files(request: &Request) -> Vec<Mount> {
+fn host_files(request: &Request, node: &Node) -> Vec<Mount> {
     let mut mounts = Vec::new();
     // Following the image's link would put the host's zone in place of the image's UTC.
-    if Path::new("/etc/localtime").exists() {
+    if has(node, "/etc/localtime") {
         mounts.push(Mount { covers_link: true, ..host("/etc/localtime", "time zone").optional() });
     }
     if request.files.is_contained && request.isolation.network {
-        mounts.push(text(LOOPBACK_HOSTS.into(), "/etc/hosts", "--net"));
-    } else if Path::new("/etc/hosts").exists() {
+        mounts.push(Mount::generated(LOOPBACK_HOSTS, "/etc/hosts", "--net"));
+    } else if has(node, "/etc/hosts") {
         mounts.push(host("/etc/hosts", "host names").optional());
     }
     mounts
 }
 
-fn network_files(request: &Request) -> Vec<Mount> {
+fn network_files(request: &Request, node: &Node) -> Vec<Mount> {
     let mut mounts = Vec::new();
     if !request.files.name_servers.is_empty() {
         let lines = request.files.name_servers.iter().map(|address| format!("nameserver {address}\n"));
-        mounts.push(text(lines.collect(), "/etc/resolv.conf", "--dns"));
-    } else if Path::new("/etc/resolv.conf").exists() {
+        mounts.push(Mount::generated(String::from_iter(lines), "/etc/resolv.conf", "--dns"));
+    } else if has(node, "/etc/resolv.conf") {
         mounts.push(Mount::bind("/etc/resolv.conf", "/etc/resolv.conf", Access::ReadOnly, "name servers").optional());
     }
+    mounts.extend(
+        request
+            .isolation
+            .hostname
+            .iter()
+            .map(|name| Mount::generated(format!("{name}\n"), "/etc/hostname", "--hostname")),
+    );
     mounts
-        .extend(request.isolation.hostname.iter().map(|name| text(format!("{name}\n"), "/etc/hostname", "--hostname")));
-    mounts
-}
-
-fn home_mount(
-    files: &FileRequest,
-    home: &Home,
-    blank: &Blank,
-    writes: &Writes,
-    tree: &dyn Tree,
-    earlier: &[Mount],
-) -> Result<Option<Mount>> {
-    if home.target == Path::new("/") {
-        return Ok(None);
-    }
-    let is_wanted = !files.no_home && !files.leaves_out("home");
-    if is_wanted && files.is_contained && files.home.is_none() {
-        return blank.mount("home".as_ref(), &home.target, 0o700, "--contain").map(Some);
-    }
-    if let Some(source) = home.source.as_ref().filter(|_| is_wanted) {
-        if source.is_dir() {
-            return Ok(Some(Mount::bind(source, &home.target, Access::ReadWrite, "home directory")));
-        }
-        report::warning(format_args!("the home {} is not on this node, so a throwaway one is used", source.display()));
-    }
-    // Kernel and model caches need a writable home. A writable root, or a bind above the home, gives one already.
-    let is_in_image = image::resolve(tree, &home.target).is_ok_and(|found| found.node.is_some());
-    let is_provided = match binds::covering(earlier, &home.target) {
-        Some(Mount { source: Source::Host { path, .. }, target, .. }) => {
-            path.join(home.target.strip_prefix(target)?).is_dir()
-        }
-        _ => is_in_image && !matches!(writes, Writes::Nowhere),
-    };
-    Ok((!is_provided).then(|| Mount::new(Source::Throwaway, &home.target, "throwaway home").optional()))
-}
-
-/// Where empty directories come from: `--workdir`, or else memory.
-struct Blank {
-    workdir: Option<PathBuf>,
-    is_dry_run: bool,
-}
-
-impl Blank {
-    fn new(request: &Request) -> Result<Blank> {
-        let files = &request.files;
-        let workdir = files.workdir.as_deref().filter(|_| files.is_contained || !files.scratch.is_empty());
-        let workdir = workdir.map(binds::existing_source).transpose().context("bad --workdir")?;
-        Ok(Blank { workdir, is_dry_run: request.is_dry_run })
-    }
-
-    fn mount(&self, name: &Path, target: &Path, mode: u32, reason: &str) -> Result<Mount> {
-        let Some(workdir) = &self.workdir else { return Ok(Mount::new(Source::Memory { mode }, target, reason)) };
-        let source = workdir.join(name);
-        if !self.is_dry_run {
-            let created = std::fs::DirBuilder::new().recursive(true).mode(mode).create(&source);
-            created.with_context(|| format!("bad --workdir: cannot create {}", source.display()))?;
-        }
-        Ok(Mount::bind(source, target, Access::ReadWrite, format!("{reason} with --workdir")))
-    }
 }

@@ -1,14 +1,12 @@
 //! The current directory: whether to bind it, and where the command starts.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::binds;
 use super::mount::{Access, Mount, Source};
-use super::{binds, tidy};
 use crate::format::tree::Tree;
 use crate::image;
 use crate::request::launch::FileRequest;
-use crate::request::settings::folders;
 
 /// Binding one of these would hide the image's own.
 const SYSTEM_DIRECTORIES: [&str; 10] = ["/", "/etc", "/bin", "/sbin", "/lib", "/lib64", "/usr", "/var", "/opt", "/mnt"];
@@ -22,37 +20,33 @@ pub enum StartDirectory {
 }
 
 impl StartDirectory {
-    pub fn new(files: &FileRequest, home: &Path) -> StartDirectory {
+    pub fn new(files: &FileRequest, current: &[PathBuf], home: &Path) -> StartDirectory {
         match &files.start_directory {
             Some(chosen) => StartDirectory::Chosen(Path::new("/").join(chosen)),
             None if files.is_contained => StartDirectory::Usual { wanted: vec![home.into()], home: home.into() },
-            None => StartDirectory::Usual { wanted: current_names(), home: home.into() },
+            None => StartDirectory::Usual { wanted: current.to_vec(), home: home.into() },
         }
     }
 }
 
 /// Binds the current directory unless it is in view. The last `user_binds` of the mounts are the user's.
-pub fn bind_current(files: &FileRequest, tree: &dyn Tree, mounts: &mut Vec<Mount>, user_binds: usize) {
+pub fn bind_current(
+    files: &FileRequest,
+    current: &[PathBuf],
+    tree: &dyn Tree,
+    mounts: &mut Vec<Mount>,
+    user_binds: usize,
+) {
     if files.is_contained || files.leaves_out("cwd") {
         return;
     }
-    for name in current_names().into_iter().rev() {
-        if is_worth_binding(&name, tree, mounts) {
+    for name in current.iter().rev() {
+        if is_worth_binding(name, tree, mounts) {
             // Before the user's binds, which may lead into it. After ours, whose mount points must not land on the host.
-            let bind = Mount::bind(&name, &name, Access::ReadWrite, "current directory").optional();
+            let bind = Mount::bind(name, name, Access::ReadWrite, "current directory").optional();
             mounts.insert(mounts.len() - user_binds, bind);
         }
     }
-}
-
-/// The name that the shell shows, then the one without links if that differs.
-fn current_names() -> Vec<PathBuf> {
-    let Ok(physical) = std::env::current_dir() else { return Vec::new() };
-    let identity = |path: &Path| std::fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()));
-    let logical = folders::absolute_variable("PWD").map(|logical| tidy(&logical));
-    let logical = logical
-        .filter(|logical| *logical != physical && identity(logical).is_some_and(|it| Some(it) == identity(&physical)));
-    logical.into_iter().chain([physical]).collect()
 }
 
 fn is_worth_binding(name: &Path, tree: &dyn Tree, mounts: &[Mount]) -> bool {

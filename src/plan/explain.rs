@@ -19,9 +19,16 @@ impl Plan {
             ("Image", self.explain_layers()),
             ("Host", self.explanation.clone()),
             ("Namespaces", self.explain_isolation()),
+            (
+                "Folders",
+                self.folders
+                    .iter()
+                    .map(|(path, mode)| format!("{}  (made with mode {mode:o})", path.display()))
+                    .collect(),
+            ),
             ("Mounts", self.mounts.iter().map(|mount| self.explain_mount(mount)).collect()),
-            ("Environment", self.recipe.explain()),
-            ("Command", vec![explain_action(&self.action), start]),
+            ("Environment", self.environment.explain()),
+            ("Command", vec![explain_action(&self.environment.action), start]),
         ];
         let mut text = String::new();
         for (heading, lines) in sections.into_iter().filter(|(_, lines)| !lines.is_empty()) {
@@ -35,6 +42,7 @@ impl Plan {
         let describe = |volume: &Volume| {
             let kind = match volume.storage {
                 Storage::Directory => "directory",
+                Storage::Squashfs(_) if self.is_extracted => "SquashFS, extracted",
                 Storage::Squashfs(_) => "SquashFS",
                 Storage::Ext(_) => "ext3",
             };
@@ -55,14 +63,23 @@ impl Plan {
         let isolation = &self.isolation;
         let user = if isolation.is_fakeroot { "user (you are root inside)" } else { "user" };
         let kinds = [
-            (user, true),
+            (user, self.has_user_namespace),
             ("mount", true),
             ("pid", isolation.pid),
             ("ipc", isolation.ipc),
             ("uts", isolation.uts),
             ("network", isolation.network),
         ];
-        vec![kinds.iter().filter(|(_, is_new)| *is_new).map(|(kind, _)| *kind).collect::<Vec<_>>().join(", ")]
+        let mut lines =
+            vec![kinds.iter().filter(|(_, is_new)| *is_new).map(|(kind, _)| *kind).collect::<Vec<_>>().join(", ")];
+        if self.ranks.meets {
+            lines
+                .push("shared with the other ranks on this node, unless another user holds their meeting place".into());
+        }
+        if isolation.resets_umask {
+            lines.push("the umask is 0022".into());
+        }
+        lines
     }
 
     fn explain_mount(&self, mount: &Mount) -> String {

@@ -1,11 +1,40 @@
 //! The layers of the container's root, and where writes to it go.
 
-use anyhow::{Context, Result, bail};
-use nix::unistd::{AccessFlags, access};
+use std::sync::Arc;
 
+use anyhow::{Result, bail};
+
+use super::Notices;
+use crate::format::tree::Tree;
 use crate::image::{Image, Storage, Volume};
-use crate::report::{self, message};
+use crate::report::{Level, Message, message};
 use crate::request::launch::LayerRequest;
+
+/// Every file system that a launch names, open.
+pub struct Images {
+    /// Its tree has the user's overlays too, so that the plan sees what the job will.
+    pub image: Image,
+    /// The overlays that are part of the image, lowest first.
+    pub embedded: Vec<Volume>,
+    /// One for each `--overlay`.
+    pub overlays: Vec<Overlay>,
+    /// One for each bind that takes a directory from an image.
+    pub data: Vec<Data>,
+}
+
+pub struct Overlay {
+    /// Lowest first.
+    pub volumes: Vec<Volume>,
+    /// Why the user may not write to it.
+    pub refusal: Option<Message>,
+}
+
+pub struct Data {
+    pub volume: Volume,
+    pub tree: Arc<dyn Tree>,
+    pub identity: Option<String>,
+    pub may_write: bool,
+}
 
 pub struct Layers {
     pub root: Volume,
@@ -23,9 +52,15 @@ pub enum Writes {
 }
 
 impl Layers {
-    /// Also lays the user's overlays over `image`, so that the rest of the plan sees what the job will.
-    pub fn new(request: &LayerRequest, image: &mut Image) -> Result<Layers> {
-        let mut overlays = image.overlays.clone();
+    pub(super) fn new(request: &LayerRequest, images: &Images, notices: &mut Notices) -> Result<Layers> {
+        let (image, mut overlays) = (&images.image, images.embedded.clone());
+        if matches!(image.root.storage, Storage::Directory) && !is_root_file_system(&*image.tree) {
+            // Any directory is a valid image, so a slip such as `gpurun . ls` would only end in a missing command.
+            notices.push((
+                Level::Warning,
+                message!("{} is taken as the image, but has no bin, usr or etc folder", image.path.display()),
+            ));
+        }
         let mut writers: Vec<(String, Writes)> = Vec::new();
         if request.is_image_writable {
             writers.push(("--writable".into(), writes_to_image(&image.root, &mut overlays)?));
@@ -33,13 +68,19 @@ impl Layers {
         if request.has_memory_layer {
             writers.push(("--writable-tmpfs".into(), Writes::Memory));
         }
-        for overlay in &request.overlays {
-            let name = format!("--overlay {}", overlay.path.display());
-            let mut volumes = Volume::open_overlay(&overlay.path).context("bad overlay")?;
-            image.stack(&volumes)?;
-            let can_be_written = |volume: &mut Volume| !matches!(volume.storage, Storage::Squashfs(_));
-            if let Some(top) = volumes.pop_if(|top| !overlay.is_read_only && can_be_written(top) && may_write(top)) {
-                writers.push((name, Writes::Overlay(top)));
+        for (overlay, open) in request.overlays.iter().zip(&images.overlays) {
+            let mut volumes = open.volumes.clone();
+            if let Some(top) =
+                volumes.pop_if(|top| !overlay.is_read_only && !matches!(top.storage, Storage::Squashfs(_)))
+            {
+                match &open.refusal {
+                    None => writers.push((format!("--overlay {}", overlay.path.display()), Writes::Overlay(top))),
+                    Some(cause) => {
+                        let warning = message!("the overlay {} is used read-only: {cause}", top.path.display());
+                        notices.push((Level::Warning, warning.hint("add :ro to say so")));
+                        volumes.push(top);
+                    }
+                }
             }
             overlays.extend(volumes);
         }
@@ -57,6 +98,11 @@ impl Layers {
             );
         }
         Ok(Layers { root: image.root.clone(), overlays, writes })
+    }
+
+    /// If so, a mount point that is created stays behind.
+    pub fn keeps_changes(&self) -> bool {
+        matches!(self.writes, Writes::Root | Writes::Overlay(_))
     }
 
     /// Whether the root takes overlayfs.
@@ -81,11 +127,7 @@ fn writes_to_image(root: &Volume, embedded: &mut Vec<Volume>) -> Result<Writes> 
     Ok(Writes::Root)
 }
 
-fn may_write(volume: &Volume) -> bool {
-    let refusal = access(&volume.path, AccessFlags::W_OK).err();
-    if let Some(errno) = refusal {
-        let path = volume.path.display();
-        report::warning(message!("the overlay {path} is used read-only: {}", errno.desc()).hint("add :ro to say so"));
-    }
-    refusal.is_none()
+fn is_root_file_system(tree: &dyn Tree) -> bool {
+    let has = |name: &str| tree.lookup(tree.root(), name.as_ref()).is_ok_and(|found| found.is_some());
+    ["bin", "usr", "etc", "opt", ".singularity.d"].into_iter().any(has)
 }

@@ -1,123 +1,123 @@
-//! What a launch will mount, set and execute, as data. Planning reads the host and the image, and changes neither.
+//! What a launch will make, mount, set, say and execute, as data.
+//!
+//! Planning touches no file, variable or terminal. It sees the image through its `Tree` and the host through the
+//! `Node`, so its rules are tested as tables.
 
 mod account;
 mod binds;
 mod defaults;
 mod directory;
+pub mod environment;
 mod explain;
 pub mod gpu;
 pub mod layers;
 pub mod mount;
+pub mod ranks;
 mod stubs;
+#[cfg(test)]
+mod tests;
 
-use std::ffi::OsString;
-use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use self::account::Account;
 pub use self::directory::StartDirectory;
-use self::layers::{Layers, Writes};
-use self::mount::{Access, Mount};
+use self::environment::{Container, Environment};
+use self::gpu::Gpus;
+use self::layers::{Images, Layers};
+use self::mount::{Access, Mount, Source};
+use self::ranks::Ranks;
 pub use self::stubs::MARKER;
-use crate::image::{Image, Storage, Volume};
-use crate::launch::environment::{Container, Recipe};
-use crate::report;
-use crate::request::Action;
+use crate::cuda::launch_check::Decision;
+use crate::host::{Files, Node};
+use crate::image::Volume;
+use crate::report::{Level, Message};
 use crate::request::launch::{Isolation, Request};
-use crate::request::settings::Settings;
-use crate::serve::{Reader, Stub};
+use crate::serve::Stub;
 
 pub struct Plan {
+    /// What the user is told before anything is done.
+    pub notices: Notices,
     pub layers: Layers,
-    /// The reader that planning used for the root, if the server can go on with it.
-    pub reader: Option<Reader>,
     /// The images that binds take directories from.
     pub data: Vec<(Volume, Access)>,
+    /// The folders to make on the host, with their modes.
+    pub folders: Vec<(PathBuf, u32)>,
     /// In order.
     pub mounts: Vec<Mount>,
     /// The mount points that the image lacks.
     pub stubs: Vec<Stub>,
     pub start: StartDirectory,
     pub isolation: Isolation,
+    /// A caller that may mount already, such as root, keeps its user namespace and with it every user's files.
+    pub has_user_namespace: bool,
+    pub ranks: Ranks,
+    /// Images are extracted, and not served.
     pub is_extracted: bool,
-    pub action: Action,
-    pub container: Container,
-    pub recipe: Recipe,
-    /// Locks that the command inherits.
-    pub claims: Vec<OwnedFd>,
+    pub environment: Environment,
     explanation: Vec<String>,
 }
 
-impl Plan {
-    pub fn new(request: Request, mut image: Image, instance: Option<String>, settings: &Settings) -> Result<Plan> {
-        let reader = Reader::of_root(&image, &settings.speed);
-        image.require_native_architecture()?;
-        let layers = Layers::new(&request.layers, &mut image)?;
-        warn_unless_root_file_system(&image);
-        let account = Account::of_caller(request.isolation.is_fakeroot);
-        let home = defaults::Home::new(&request.files, &account)?;
-        let mut data = Vec::new();
-        let user_binds = binds::of_user(&request.files.binds, &mut data)?;
-        let command: &[OsString] = if let Action::Exec(command) = &request.action { command } else { &[] };
-        let additions = gpu::additions(&request.gpu, settings, &image, command)?;
+pub type Notices = Vec<(Level, Message)>;
 
-        let mut mounts = defaults::mounts(&request, settings, &home, &additions.devices, &layers.writes, &*image.tree)?;
+impl Plan {
+    pub fn new(request: &Request, images: &Images, node: &Node, gpus: Option<&Gpus>, check: &Decision) -> Result<Plan> {
+        let (tree, isolation, mut notices) = (&*images.image.tree, &request.isolation, Notices::new());
+        let layers = Layers::new(&request.layers, images, &mut notices)?;
+        let (user_binds, data) = binds::of_user(&request.files.binds, &images.data, &*node.files, &mut notices)?;
+        let mut additions = gpu::additions(request, tree, node, gpus, check, layers.keeps_changes())?;
+        notices.append(&mut additions.notices);
+
+        let defaults = defaults::Defaults::new(request, node, tree, &layers.writes, &additions.devices, &mut notices)?;
+        let defaults::Defaults { mut mounts, folders, home } = defaults;
         // Root's package managers replace these files by renaming, which fails on a mount point.
-        let manages_own_files = account.uid == 0 && matches!(layers.writes, Writes::Root | Writes::Overlay(_));
-        if !manages_own_files {
-            mounts.extend(account.files(&*image.tree, &home.target));
+        if layers.keeps_changes() && (isolation.is_fakeroot || node.account.uid == 0) {
+            additions.mounts.retain(|mount| mount.target != Path::new("/etc/ld.so.cache"));
+        } else {
+            mounts.extend(account::files(&node.account, isolation.is_fakeroot, tree, &home));
         }
-        let is_loader_cache = |mount: &Mount| mount.target == Path::new("/etc/ld.so.cache");
-        mounts.extend(additions.mounts.into_iter().filter(|mount| !(manages_own_files && is_loader_cache(mount))));
+        mounts.extend(additions.mounts);
         let binds: Vec<PathBuf> = user_binds.iter().map(|bind| bind.target.clone()).collect();
         binds::insert(&mut mounts, user_binds);
-        directory::bind_current(&request.files, &*image.tree, &mut mounts, binds.len());
-        let start = StartDirectory::new(&request.files, &home.target);
+        directory::bind_current(&request.files, &node.current, tree, &mut mounts, binds.len());
+        resolve_sources(&mut mounts, &*node.files);
 
-        let container =
-            Container { image: image.path.clone(), home: home.target, binds, instance, host: additions.variables };
+        let has_user_namespace = isolation.is_fakeroot || !node.may_mount;
+        let ranks = Ranks::new(request, node.group, has_user_namespace);
+        if ranks.is_isolated {
+            additions.variables.defaults.extend(ranks::no_single_copy());
+        }
+        let start = StartDirectory::new(&request.files, &node.current, &home);
+        let (image, instance) = (images.image.path.clone(), request.instance.clone());
+        let container = Container { image, home, binds, instance, host: additions.variables };
         Ok(Plan {
-            stubs: stubs::missing(&*image.tree, &mounts),
-            recipe: Recipe::collect(&request.environment, &request.action, container.clone())?,
+            stubs: stubs::missing(tree, &*node.files, &mounts),
+            environment: Environment::new(request, &node.variables, container),
+            isolation: isolation.clone(),
+            is_extracted: request.layers.is_extracted || !node.has_fuse,
+            explanation: additions.explanation,
+            notices,
             layers,
-            reader,
             data,
+            folders,
             mounts,
             start,
-            isolation: request.isolation,
-            is_extracted: request.layers.is_extracted,
-            action: request.action,
-            container,
-            claims: additions.claims,
-            explanation: additions.explanation,
+            has_user_namespace,
+            ranks,
         })
     }
 }
 
-/// Any directory is a valid image, so a slip such as `gpurun . ls` would only end in a missing command.
-fn warn_unless_root_file_system(image: &Image) {
-    let has = |name: &str| image.tree.lookup(image.tree.root(), name.as_ref()).is_ok_and(|found| found.is_some());
-    if matches!(image.root.storage, Storage::Directory)
-        && !["bin", "usr", "etc", "opt", ".singularity.d"].into_iter().any(has)
-    {
-        report::warning(format_args!(
-            "{} is taken as the image, but has no bin, usr or etc folder",
-            image.path.display()
-        ));
-    }
-}
-
-/// A path without its `.` and `..` components, which is right where no link precedes a `..`.
-fn tidy(path: &Path) -> PathBuf {
-    let mut tidied = PathBuf::from("/");
-    for component in path.components() {
-        match component {
-            std::path::Component::ParentDir => drop(tidied.pop()),
-            std::path::Component::Normal(name) => tidied.push(name),
-            _ => {}
+/// The launch sees the host's tree below a folder, which an absolute link would lead out of. A source that is still to
+/// be made is resolved as far as it exists.
+fn resolve_sources(mounts: &mut [Mount], files: &dyn Files) {
+    for mount in mounts {
+        if let Source::Host { path, .. } = &mut mount.source {
+            let resolve =
+                |above| Some(files.resolve(above).ok()?.iter().chain(path.strip_prefix(above).ok()?).collect());
+            if let Some(resolved) = path.ancestors().find_map(resolve) {
+                *path = resolved;
+            }
         }
     }
-    tidied
 }

@@ -17,7 +17,7 @@ pub struct Mount {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// A host file or directory, with the mounts below it. The path is absolute, and may hold links.
+    /// A host file or directory, with the mounts below it. The path is absolute, and in a plan free of links.
     Host { path: PathBuf, access: Access },
     /// An empty, writable directory in memory.
     Memory { mode: u32 },
@@ -48,6 +48,12 @@ pub enum Access {
     ReadWrite,
 }
 
+impl Access {
+    pub fn of(is_read_only: bool) -> Access {
+        if is_read_only { Access::ReadOnly } else { Access::ReadWrite }
+    }
+}
+
 impl Mount {
     pub fn new(source: Source, target: impl Into<PathBuf>, reason: impl Into<String>) -> Mount {
         Mount { source, target: target.into(), reason: reason.into(), is_optional: false, covers_link: false }
@@ -60,6 +66,10 @@ impl Mount {
         reason: impl Into<String>,
     ) -> Mount {
         Mount::new(Source::Host { path: path.into(), access }, target, reason)
+    }
+
+    pub fn generated(bytes: impl Into<Vec<u8>>, target: impl Into<PathBuf>, reason: &str) -> Mount {
+        Mount::new(Source::Content { bytes: bytes.into(), mode: 0o644 }, target, reason)
     }
 
     pub fn optional(self) -> Mount {

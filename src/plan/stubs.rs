@@ -4,14 +4,15 @@
 use std::path::PathBuf;
 
 use super::mount::{Mount, Source};
-use crate::format::tree::Tree;
+use crate::format::tree::{Kind, Tree};
+use crate::host::Files;
 use crate::image;
 use crate::serve::Stub;
 
 /// Programs look for this directory to learn that they are in a container.
 pub const MARKER: &str = "/.singularity.d";
 
-pub fn missing(tree: &dyn Tree, mounts: &[Mount]) -> Vec<Stub> {
+pub fn missing(tree: &dyn Tree, files: &dyn Files, mounts: &[Mount]) -> Vec<Stub> {
     let mut stubs = Vec::new();
     let mut mounted: Vec<PathBuf> = Vec::new();
     for mount in mounts {
@@ -20,7 +21,7 @@ pub fn missing(tree: &dyn Tree, mounts: &[Mount]) -> Vec<Stub> {
         }
         let Ok(found) = image::resolve(tree, &mount.target) else { continue };
         if found.node.is_none() && !mounted.iter().any(|above| found.path.starts_with(above)) {
-            stubs.push(Stub { path: found.path.clone(), is_directory: is_directory(&mount.source) });
+            stubs.push(Stub { path: found.path.clone(), is_directory: is_directory(&mount.source, files) });
         }
         mounted.push(found.path);
     }
@@ -30,9 +31,10 @@ pub fn missing(tree: &dyn Tree, mounts: &[Mount]) -> Vec<Stub> {
     stubs
 }
 
-fn is_directory(source: &Source) -> bool {
+fn is_directory(source: &Source, files: &dyn Files) -> bool {
     match source {
-        Source::Host { path, .. } => path.is_dir(),
+        // What is not there yet is one of the plan's folders.
+        Source::Host { path, .. } => files.kind(path).is_none_or(|kind| kind == Kind::Directory),
         Source::Content { .. } | Source::Symlink { .. } => false,
         Source::Memory { .. } | Source::Throwaway | Source::Data { .. } | Source::Kernel(_) => true,
     }

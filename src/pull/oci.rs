@@ -272,7 +272,7 @@ mod tests {
             assert_eq!(chosen(name).unwrap(), expected, "--arch {name}");
         }
         for name in ["s390x", "unknown", "arm/v5"] {
-            let refusal = chosen(name).unwrap_err().to_string();
+            let refusal = crate::report::Message::from(chosen(name).unwrap_err()).hints.concat();
             assert!(refusal.contains("it has windows/amd64, linux/amd64/v3,"), "{refusal}");
         }
     }

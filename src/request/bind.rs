@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -66,8 +66,14 @@ impl Bind {
         Ok(self)
     }
 
-    pub fn absolute_target(&self) -> std::io::Result<PathBuf> {
-        std::path::absolute(self.target.as_ref().unwrap_or(&self.source))
+    pub fn with_absolute_target(self) -> Result<Bind> {
+        let target =
+            std::path::absolute(self.target()).with_context(|| format!("cannot bind {}", self.source.display()))?;
+        Ok(Bind { target: Some(target), ..self })
+    }
+
+    pub fn target(&self) -> &Path {
+        self.target.as_ref().unwrap_or(&self.source)
     }
 
     pub fn is_image(&self) -> bool {

@@ -9,13 +9,15 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::bind::Bind;
 use super::options::Options;
-use super::{Action, CudaCheck, EnvironmentRequest, FetchRequest, GpuRequest, Persona};
+use super::{Action, EnvironmentRequest, FetchRequest, GpuRequest, Persona, overrides};
 use crate::report::{self, Hint, message};
 
 #[derive(Debug)]
 pub struct Request {
     pub image: OsString,
     pub action: Action,
+    /// The name of the instance to start.
+    pub instance: Option<String>,
     pub is_dry_run: bool,
     pub files: FileRequest,
     pub layers: LayerRequest,
@@ -27,12 +29,14 @@ pub struct Request {
 
 #[derive(Debug)]
 pub struct FileRequest {
+    /// In these and in `home`, the targets are absolute.
     pub binds: Vec<Bind>,
     pub home: Option<Bind>,
     pub no_home: bool,
     /// The names and paths of `--no-mount`.
     pub left_out: Vec<String>,
     pub is_contained: bool,
+    /// Only where `--contain` or `--scratch` has a use for it.
     pub workdir: Option<PathBuf>,
     pub scratch: Vec<PathBuf>,
     pub start_directory: Option<PathBuf>,
@@ -71,7 +75,7 @@ pub struct Isolation {
 const MOUNT_NAMES: [&str; 9] = ["proc", "sys", "dev", "devpts", "home", "tmp", "hostfs", "cwd", "bind-paths"];
 
 impl Request {
-    pub fn new(
+    pub fn resolve(
         persona: Persona,
         image: OsString,
         action: Action,
@@ -95,20 +99,34 @@ impl Request {
             environment: EnvironmentRequest {
                 is_clean: contain_all || options.is_on("cleanenv"),
                 no_eval: compat || options.is_on("no-eval"),
-                assignments: options.values("env").to_vec(),
-                files: options.items("env-file"),
+                overrides: overrides::resolve(options, &image)?,
                 app: options.text("app"),
             },
-            gpu: gpu(persona, &action, &files.binds, options)?,
+            gpu: GpuRequest::resolve(persona, &action, options)?,
+            instance: None,
             files,
             image,
             action,
             fetch,
         })
     }
+
+    pub fn into_instance(self, name: String) -> Result<Request> {
+        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        ensure!(
+            is_plain && (1..=200).contains(&name.len()),
+            message!("{name} cannot be an instance's name").hint("use letters, digits, dots, hyphens and underscores")
+        );
+        Ok(Request { instance: Some(name), isolation: Isolation { pid: true, ..self.isolation }, ..self })
+    }
 }
 
 impl FileRequest {
+    /// Where the job does not see the image's files.
+    pub fn bind_targets(&self) -> Vec<PathBuf> {
+        self.binds.iter().map(|bind| bind.target().to_owned()).collect()
+    }
+
     pub fn leaves_out(&self, name: &str) -> bool {
         self.left_out.iter().any(|left_out| left_out == name)
     }
@@ -126,15 +144,16 @@ fn files(options: &Options, contain_all: bool) -> Result<FileRequest> {
     for name in left_out.iter().filter(|name| !name.starts_with('/') && !MOUNT_NAMES.contains(&name.as_str())) {
         report::warning(format_args!("--no-mount {name} is ignored: use a path, or one of {}", MOUNT_NAMES.join(", ")));
     }
+    let (is_contained, scratch) = (contain_all || options.is_on("contain"), options.items("scratch"));
     let address = |word: &String| word.parse().map_err(|_| anyhow!("--dns {word} is not an IP address"));
     Ok(FileRequest {
-        binds,
+        binds: binds.into_iter().map(Bind::with_absolute_target).collect::<Result<_>>()?,
         home: options.value("home").map(home).transpose()?,
         no_home: options.is_on("no-home"),
         left_out,
-        is_contained: contain_all || options.is_on("contain"),
-        workdir: options.value("workdir").map(PathBuf::from),
-        scratch: options.items("scratch"),
+        is_contained,
+        workdir: options.value("workdir").filter(|_| is_contained || !scratch.is_empty()).map(PathBuf::from),
+        scratch,
         start_directory: options.value("cwd").map(PathBuf::from),
         name_servers: options.words("dns").iter().map(address).collect::<Result<_>>()?,
     })
@@ -151,7 +170,7 @@ fn home(value: &OsStr) -> Result<Bind> {
         target.as_ref().is_none_or(|target| target.is_absolute()),
         message!("the target of --home {} is not an absolute path", value.display()).hint("write SOURCE[:TARGET]")
     );
-    Ok(Bind { source, target, ..Bind::default() })
+    Bind { source, target, ..Bind::default() }.with_absolute_target()
 }
 
 fn overlay(item: &OsStr) -> OverlayRequest {
@@ -190,36 +209,5 @@ fn isolation(options: &Options, compat: bool, contain_all: bool) -> Result<Isola
         network,
         resets_umask: compat || options.is_on("no-umask"),
         sharing: options.choice("sharens", "no-sharens"),
-    })
-}
-
-fn gpu(persona: Persona, action: &Action, binds: &[Bind], options: &Options) -> Result<GpuRequest> {
-    let is_native = persona == Persona::Gpurun;
-    let selection = options.text("gpus");
-    let one_per_rank = options.is_on("gpu-per-rank");
-    let is_implied = is_native || options.is_on("nvccli") || selection.is_some() || one_per_rank;
-    let cuda_check = match options.text("cuda-check").as_deref() {
-        None if is_native && !matches!(action, Action::Shell { .. }) => CudaCheck::Enforce,
-        Some("enforce") => CudaCheck::Enforce,
-        None | Some("warn") => CudaCheck::Warn,
-        Some("off") => CudaCheck::Off,
-        Some(other) => {
-            return Err(report::message!("--cuda-check takes enforce, warn or off, not {other}").usage());
-        }
-    };
-    Ok(GpuRequest {
-        persona,
-        nvidia: options.choice("nv", "no-nv").unwrap_or(is_implied),
-        rocm: options.choice("rocm", "no-rocm").unwrap_or(false),
-        selection,
-        one_per_rank,
-        cuda_check,
-        libraries: options.items("containlibs"),
-        hooks: options.words("hook"),
-        covered: binds.iter().filter_map(|bind| bind.absolute_target().ok()).collect(),
-        keeps_changes: options.is_on("writable")
-            || options.items("overlay").into_iter().any(|item| !overlay(item).is_read_only),
-        disabled_hooks: options.words("no-hook"),
-        is_dry_run: options.is_on("dry-run"),
     })
 }

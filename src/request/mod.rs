@@ -2,13 +2,17 @@
 
 pub mod bind;
 pub mod flags;
+pub mod gpu;
 pub mod launch;
 pub mod options;
+pub mod overrides;
 pub mod settings;
 pub mod variables;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+
+pub use self::gpu::{CudaCheck, GpuRequest};
 
 /// The name under which gpurun was started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +29,11 @@ impl Persona {
             _ => Persona::Gpurun,
         }
     }
+}
+
+/// This process's command line.
+pub fn arguments() -> Vec<OsString> {
+    std::env::args_os().collect()
 }
 
 pub fn program_name() -> OsString {
@@ -46,44 +55,30 @@ pub enum Action {
     Start(Vec<OsString>),
 }
 
+impl Action {
+    /// The verb, as an image's scripts know it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Action::Exec(_) => "exec",
+            Action::Run(_) => "run",
+            Action::Shell { .. } => "shell",
+            Action::Test(_) => "test",
+            Action::Start(_) => "start",
+        }
+    }
+
+    /// Empty where the image chooses the program.
+    pub fn command(&self) -> &[OsString] {
+        if let Action::Exec(command) = self { command } else { &[] }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct EnvironmentRequest {
     pub is_clean: bool,
     pub no_eval: bool,
-    /// The values of `--env`, as typed.
-    pub assignments: Vec<OsString>,
-    pub files: Vec<PathBuf>,
+    pub overrides: overrides::Overrides,
     pub app: Option<String>,
-}
-
-#[derive(Clone, Debug)]
-pub struct GpuRequest {
-    pub persona: Persona,
-    pub nvidia: bool,
-    pub rocm: bool,
-    /// `--gpus`, as typed.
-    pub selection: Option<String>,
-    pub one_per_rank: bool,
-    pub cuda_check: CudaCheck,
-    /// `--containlibs`.
-    pub libraries: Vec<PathBuf>,
-    /// `--hook`: applied whatever their conditions.
-    pub hooks: Vec<String>,
-    /// `--no-hook`; `all` names every hook.
-    pub disabled_hooks: Vec<String>,
-    /// The targets of the user's binds: the job does not see the image's files there.
-    pub covered: Vec<PathBuf>,
-    /// `--writable` or a writable overlay: a mount point that is created stays behind.
-    pub keeps_changes: bool,
-    /// Nothing may be claimed or loaded.
-    pub is_dry_run: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CudaCheck {
-    Enforce,
-    Warn,
-    Off,
 }
 
 /// How to reach registries. These are the flags alone: `store` reads their variables.

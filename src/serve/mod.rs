@@ -75,11 +75,6 @@ pub struct Server {
     options: String,
 }
 
-/// Whether `/dev/fuse` can be opened.
-pub fn is_available() -> bool {
-    open_device().is_ok()
-}
-
 fn open_device() -> io::Result<File> {
     File::options().read(true).write(true).open(DEVICE)
 }

@@ -13,4 +13,5 @@ mod overlay;
 mod release;
 mod server;
 mod store;
+mod structure;
 pub mod support;

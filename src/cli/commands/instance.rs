@@ -9,19 +9,15 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::launch::environment::Recipe;
+use crate::host::{self, allocation::Variables};
 use crate::launch::instance;
 use crate::launch::instance::records::{Record, Records};
 use crate::plan::StartDirectory;
+use crate::plan::environment::Environment;
 use crate::report::{self, message, printable};
 use crate::request::launch::Request;
 use crate::request::settings::Settings;
 use crate::sys::process::send_signal;
-
-pub struct Start {
-    pub name: String,
-    pub pid_file: Option<PathBuf>,
-}
 
 #[derive(Debug, clap::Args)]
 pub struct List {
@@ -56,28 +52,27 @@ pub struct Stop {
     name: Option<String>,
 }
 
-pub fn start(mut request: Request, start: Start, settings: &Settings) -> Result<u8> {
+pub fn start(request: Request, pid_file: Option<&PathBuf>, settings: &Settings) -> Result<u8> {
     let settings = &settings.for_launch(&request.fetch);
-    request.isolation.pid = true;
-    let (is_fakeroot, is_contained) = (request.isolation.is_fakeroot, request.files.is_contained);
-    let Some(plan) = super::launch::plan(request, Some(start.name.clone()), settings)? else { return Ok(0) };
+    let Some((plan, held)) = super::launch::prepare(&request, settings)? else { return Ok(0) };
     let records = Records::open()?;
-    let mut record = Record::new(&start.name, &plan.container, is_fakeroot, is_contained)?;
+    let mut record =
+        Record::new(&plan.environment.container, request.isolation.is_fakeroot, request.files.is_contained)?;
     records.reserve(&record)?;
-    let [output, errors] = records.logs(&start.name).map(|log| {
+    let [output, errors] = records.logs(&record.name).map(|log| {
         OpenOptions::new()
             .append(true)
             .create(true)
             .open(&log)
             .with_context(|| format!("cannot open {}", log.display()))
     });
-    record.init = instance::start(plan, settings, [output?, errors?])?;
+    record.init = instance::start(&plan, held, settings, [output?, errors?])?;
     record.is_ready = true;
     let write_pid = |file: &PathBuf| {
         std::fs::write(file, format!("{}\n", record.init.pid))
             .with_context(|| format!("cannot write {}", file.display()))
     };
-    if let Err(error) = records.save(&record).and_then(|()| start.pid_file.as_ref().map_or(Ok(()), write_pid)) {
+    if let Err(error) = records.save(&record).and_then(|()| pid_file.map_or(Ok(()), write_pid)) {
         signal(&record, libc::SIGKILL);
         return Err(error);
     }
@@ -90,21 +85,21 @@ pub fn join(name: &str, mut request: Request) -> Result<u8> {
     if !request.layers.overlays.is_empty() {
         bail!(message!("a running instance takes no more overlays").hint("give --overlay to `instance start`"));
     }
-    let container = record.container();
-    if request.gpu.covered.iter().any(|target| !container.binds.contains(target)) {
+    let variables = Variables::of_this_process();
+    let container = record.container(&variables);
+    if request.files.bind_targets().iter().any(|target| !container.binds.contains(target)) {
         report::warning(message!("binds are ignored in a running instance").hint("give them to `instance start`"));
     }
     request.files.is_contained |= record.is_contained;
-    let start = StartDirectory::new(&request.files, &container.home);
-    let recipe = Recipe::collect(&request.environment, &request.action, container)?;
+    let start = StartDirectory::new(&request.files, &host::current_names(&variables), &container.home);
+    let environment = Environment::new(&request, &variables, container);
     if request.is_dry_run {
-        let lines = recipe.explain().into_iter().map(|line| format!("  {}\n", printable(line)));
+        let lines = environment.explain().into_iter().map(|line| format!("  {}\n", printable(line)));
         let text =
             format!("Instance:\n  {name}, process {}\nEnvironment:\n{}", record.init.pid, String::from_iter(lines));
         return report::output(text).map(|()| 0);
     }
-    let Err(error) = instance::join(&record, recipe, &start);
-    Err(error)
+    match instance::join(&record, &environment, &start)? {}
 }
 
 pub fn list(arguments: List) -> Result<u8> {

@@ -3,33 +3,62 @@
 use anyhow::Result;
 
 use super::instance;
+use crate::cuda::launch_check::{self, Decision};
+use crate::host::{self, Node};
+use crate::image::Image;
+use crate::launch::{self, Held};
 use crate::plan::Plan;
+use crate::plan::gpu::Gpus;
+use crate::report::{self, Level};
+use crate::request::CudaCheck;
 use crate::request::launch::Request;
 use crate::request::settings::Settings;
-use crate::{launch, pull, report, sys};
 
 pub fn run(request: Request, settings: &Settings) -> Result<u8> {
     if let Some(name) = request.image.to_str().and_then(|image| image.strip_prefix("instance://")).map(str::to_owned) {
         return instance::join(&name, request);
     }
     let settings = &settings.for_launch(&request.fetch);
-    match plan(request, None, settings)? {
-        Some(plan) => Err(launch::run(plan, settings, None)),
-        None => Ok(0),
-    }
+    let Some((plan, held)) = prepare(&request, settings)? else { return Ok(0) };
+    match launch::run(&plan, held, settings, None)? {}
 }
 
-/// Makes the plan. For `--dry-run` it prints the plan in place of returning it.
-pub fn plan(request: Request, instance: Option<String>, settings: &Settings) -> Result<Option<Plan>> {
-    let image = pull::open(&request.image, &request.fetch, settings)?;
-    sys::memory::keep_freed();
-    let is_dry_run = request.is_dry_run;
-    let plan = Plan::new(request, image, instance, settings)?;
-    if is_dry_run {
+/// Gathers and decides. For `--dry-run` it prints the plan in place of returning it.
+pub fn prepare(request: &Request, settings: &Settings) -> Result<Option<(Plan, Held)>> {
+    host::require_named(request, settings)?;
+    let (images, reader) = launch::images::open(request, settings)?;
+    let node = Node::read(request, settings)?;
+    let (gpus, claims) = launch::gpus::acquire(request, &node)?;
+    let check = check(request, &images.image, &node, gpus.as_ref(), settings).unwrap_or_default();
+    let plan = Plan::new(request, &images, &node, gpus.as_ref(), &check)?;
+
+    for (level, notice) in &plan.notices {
+        report::say(*level, notice.clone());
+    }
+    if request.is_dry_run {
         return report::output(plan.explain()).map(|()| None);
     }
-    if report::is_shown(report::Level::Debug) {
+    if report::is_shown(Level::Debug) {
         report::debug(plan.explain());
     }
-    Ok(Some(plan))
+    Ok(Some((plan, Held { reader, claims })))
+}
+
+fn check(request: &Request, image: &Image, node: &Node, gpus: Option<&Gpus>, settings: &Settings) -> Option<Decision> {
+    let (gpus, decide) =
+        (gpus?, if settings.speed.learns() { launch_check::decide } else { launch_check::decide_afresh });
+    let driver = match &node.nvidia.as_ref()?.driver {
+        Ok(driver) => driver.version.as_deref()?,
+        // Finding the libraries would not help an image that is too new for the module.
+        Err(missing) => missing.module.as_deref().filter(|_| gpus.job_has_one())?,
+    };
+    Some(decide(&launch_check::Launch {
+        image,
+        command: request.action.command(),
+        driver,
+        gpus: &gpus.models(),
+        // A job without a GPU, such as one that prepares data, is not sure to fail whatever the driver is.
+        check: if gpus.job_has_one() { request.gpu.cuda_check } else { CudaCheck::Off },
+        covered: &request.files.bind_targets(),
+    }))
 }

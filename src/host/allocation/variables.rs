@@ -51,6 +51,10 @@ impl Variables {
         self.text(name)?.trim().parse().ok()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&OsString, &OsString)> {
+        self.0.iter()
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().filter_map(|name| name.to_str())
     }

@@ -8,7 +8,8 @@ mod places;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
-pub use self::nodes::missing_node;
+pub use self::nodes::{first_unmade, lacks_unified_memory, missing_node};
+pub use self::parts::Parts;
 pub use self::places::Origin;
 use self::places::Place;
 use super::libraries::{HostLibraries, Library};
@@ -24,7 +25,7 @@ pub struct Driver {
     pub directory: PathBuf,
     pub libraries: Vec<Library>,
     /// The folders that may hold the driver's `bin`, `etc` and `share`, best first.
-    prefixes: Vec<PathBuf>,
+    pub prefixes: Vec<PathBuf>,
 }
 
 /// Why there is no driver to use.

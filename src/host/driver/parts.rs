@@ -152,7 +152,7 @@ impl Driver {
     }
 
     /// The copy that was installed with these libraries comes before any on `PATH`.
-    pub(super) fn find_program(&self, name: &str) -> Option<PathBuf> {
+    pub fn find_program(&self, name: &str) -> Option<PathBuf> {
         first_program(self.program_directories(), name)
             .or_else(|| first_program(search_path("PATH"), name))
             .or_else(|| first_program([SYSTEM_PROGRAMS.into()], name))

@@ -1,5 +1,6 @@
 //! Hooks: TOML files that say what a fabric, a launcher or a tool needs from the host, and when.
 
+pub mod expanded;
 mod pattern;
 mod slurm;
 

@@ -5,23 +5,15 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use super::{TIME_LIMIT, Variables, scripts};
+use super::scripts;
+use crate::plan::environment::Variables;
 use crate::report::{self, message};
 use crate::request::Action;
+use crate::request::overrides::TIME_LIMIT;
 use crate::shell::{Bytes, Powers, Shell, Stop, find_program, is_name};
 
 const APPS: &str = "/scif/apps";
 const RUNSCRIPT: &str = "/.singularity.d/runscript";
-
-pub fn name(action: &Action) -> &'static str {
-    match action {
-        Action::Exec(_) => "exec",
-        Action::Run(_) => "run",
-        Action::Shell { .. } => "shell",
-        Action::Test(_) => "test",
-        Action::Start(_) => "start",
-    }
-}
 
 pub fn arguments(action: &Action) -> Vec<Bytes> {
     let (Action::Exec(arguments)

@@ -8,8 +8,9 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use nix::errno::Errno;
 
-use super::{DEFAULT_PATH, Variables};
+use super::DEFAULT_PATH;
 use crate::format::shebang::{self, Shebang};
+use crate::plan::environment::Variables;
 use crate::report::{Message, message};
 use crate::shell::{self, Bytes, NotRunnable, find_program};
 
@@ -27,6 +28,12 @@ pub struct Program {
 }
 
 impl Command {
+    pub fn set_defaults(&mut self, defaults: impl IntoIterator<Item = (OsString, OsString)>) {
+        for (name, value) in defaults {
+            self.variables.entry(name.into_vec()).or_insert(value.into_vec());
+        }
+    }
+
     pub fn find(self) -> Result<Program> {
         let Command { arguments, variables } = self;
         let search_path = variables.get(&b"PATH"[..]).map_or(DEFAULT_PATH.as_bytes(), |path| path);

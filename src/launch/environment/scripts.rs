@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
-use super::{DEFAULT_PATH, LIBRARIES, Recipe, TIME_LIMIT, Variables, action, append_missing};
+use super::{DEFAULT_PATH, action};
+use crate::plan::environment::{Environment, LIBRARIES, Variables, append_missing};
 use crate::report::{self, message};
+use crate::request::overrides::TIME_LIMIT;
 use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
 
 pub const FOLDER: &str = "/.singularity.d/env";
@@ -22,32 +24,32 @@ pub struct Ending {
     pub replacement: Option<Vec<Bytes>>,
 }
 
-pub fn run(recipe: &Recipe) -> Result<Ending> {
-    let name = format!("/.singularity.d/actions/{}", action::name(&recipe.action));
-    let mut shell = Shell::new(&name, action::arguments(&recipe.action), Powers::All, TIME_LIMIT);
+pub fn run(environment: &Environment) -> Result<Ending> {
+    let name = format!("/.singularity.d/actions/{}", environment.action.name());
+    let mut shell = Shell::new(&name, action::arguments(&environment.action), Powers::All, TIME_LIMIT);
     let start = std::env::current_dir().unwrap_or_default();
-    shell.export("HOME", recipe.container.home.as_os_str().as_bytes());
-    shell.export("PWD", spelling_of(&start, recipe).as_os_str().as_bytes());
+    shell.export("HOME", environment.container.home.as_os_str().as_bytes());
+    shell.export("PWD", spelling_of(&start, environment).as_os_str().as_bytes());
     for name in
         ["APPTAINER_NAME", "APPTAINER_CONTAINER", "APPTAINER_INSTANCE", "SINGULARITY_APPNAME", "SINGULARITY_SHELL"]
     {
-        if let Some(value) = recipe.inherited.get(name.as_bytes()) {
+        if let Some(value) = environment.inherited.get(name.as_bytes()) {
             shell.export(name, value);
             shell.make_read_only(name);
         }
     }
-    let outcome = source_all(&mut shell, recipe);
+    let outcome = source_all(&mut shell, environment);
     // As in Singularity, a script's `cd` does not move the command.
     if std::env::current_dir().is_ok_and(|now| now != start) {
         let _ = std::env::set_current_dir(&start);
     }
-    shell.export("PWD", spelling_of(&start, recipe).as_os_str().as_bytes());
+    shell.export("PWD", spelling_of(&start, environment).as_os_str().as_bytes());
     let replacement = match outcome {
         Ok(()) => None,
         Err(Stop::Exec(command)) => Some(command),
         Err(stop) => return Err(failure(stop)),
     };
-    Ok(Ending { variables: with_inherited(&shell, recipe), replacement })
+    Ok(Ending { variables: with_inherited(&shell, environment), replacement })
 }
 
 /// The error for a script that ended the launch.
@@ -60,20 +62,20 @@ pub fn failure(stop: Stop) -> anyhow::Error {
 }
 
 /// The host's `$PWD` if that leads here, since it keeps the symlinks by which the user came.
-fn spelling_of(directory: &Path, recipe: &Recipe) -> PathBuf {
-    let host = recipe.inherited.get(&b"PWD"[..]).map(|path| Path::new(std::ffi::OsStr::from_bytes(path)));
+fn spelling_of(directory: &Path, environment: &Environment) -> PathBuf {
+    let host = environment.inherited.get(&b"PWD"[..]).map(|path| Path::new(std::ffi::OsStr::from_bytes(path)));
     let leads_here = |path: &&Path| {
         *path != directory && path.is_absolute() && path.canonicalize().is_ok_and(|real| real == directory)
     };
     host.filter(leads_here).unwrap_or(directory).to_owned()
 }
 
-fn source_all(shell: &mut Shell, recipe: &Recipe) -> Result<(), Stop> {
+fn source_all(shell: &mut Shell, environment: &Environment) -> Result<(), Stop> {
     let Ok(entries) = std::fs::read_dir(FOLDER) else {
         // Images from before Singularity 2.3, and bare root file systems.
         source(shell, Path::new("/environment"))?;
         complete_path(shell);
-        let paths = apply_overrides(shell, recipe)?;
+        let paths = apply_overrides(shell, environment)?;
         adjust_path(shell, paths);
         return Ok(());
     };
@@ -90,7 +92,7 @@ fn source_all(shell: &mut Shell, recipe: &Recipe) -> Result<(), Stop> {
         }
         source(shell, &Path::new(FOLDER).join(&name))?;
         if name == BASE {
-            paths = apply_overrides(shell, recipe)?;
+            paths = apply_overrides(shell, environment)?;
         } else if name == RUNTIME_VARIABLES {
             adjust_path(shell, std::mem::take(&mut paths));
         } else if FROM_DOCKER.iter().any(|docker| name == *docker) {
@@ -128,11 +130,11 @@ fn complete_path(shell: &mut Shell) {
 type PathOverrides = [Bytes; 3];
 
 /// Every value is expanded against the image's variables, so their order does not matter.
-fn apply_overrides(shell: &mut Shell, recipe: &Recipe) -> Result<PathOverrides, Stop> {
+fn apply_overrides(shell: &mut Shell, environment: &Environment) -> Result<PathOverrides, Stop> {
     let (mut paths, mut values) = (PathOverrides::default(), Vec::new());
-    for (name, given) in recipe.overrides.iter().filter(|(name, _)| is_name(name)) {
+    for (name, given) in environment.request.overrides.iter().filter(|(name, _)| is_name(name)) {
         let name = String::from_utf8_lossy(name);
-        let expanded = if recipe.request.no_eval {
+        let expanded = if environment.request.no_eval {
             Some(given.value.clone())
         } else {
             shell.expand(&given.origin, &given.value)?
@@ -167,16 +169,16 @@ fn adjust_path(shell: &mut Shell, [before, after, whole]: PathOverrides) {
 }
 
 /// What the scripts exported, and the host's variables that they did not touch.
-fn with_inherited(shell: &Shell, recipe: &Recipe) -> Variables {
+fn with_inherited(shell: &Shell, environment: &Environment) -> Variables {
     let mut variables: Variables = shell.exported().into_iter().collect();
-    for (name, value) in &recipe.inherited {
+    for (name, value) in &environment.inherited {
         match std::str::from_utf8(name).ok().and_then(|name| shell.get(name)) {
             None => drop(variables.entry(name.clone()).or_insert_with(|| value.clone())),
             Some([]) => drop(variables.remove(name)),
             Some(_) => {}
         }
     }
-    let unseen = recipe.overrides.iter().filter(|(name, _)| !is_name(name));
+    let unseen = environment.request.overrides.iter().filter(|(name, _)| !is_name(name));
     variables.extend(unseen.map(|(name, given)| (name.clone(), given.value.clone())));
     variables
 }

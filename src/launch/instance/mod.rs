@@ -14,10 +14,10 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use self::records::Record;
 use super::init::Init;
-use super::{namespace, supervisor};
+use super::{Held, environment, namespace, supervisor};
 use crate::host::process::Identity;
-use crate::launch::environment::Recipe;
 use crate::launch::overlay::Writers;
+use crate::plan::environment::Environment;
 use crate::plan::{Plan, StartDirectory};
 use crate::report::{self, LAUNCH_FAILED};
 use crate::request::settings::Settings;
@@ -34,12 +34,13 @@ pub struct Background {
 }
 
 /// Returns the instance's init once the container stands. Until then, its messages reach the caller.
-pub fn start(plan: Plan, settings: &Settings, [output, errors]: [File; 2]) -> Result<Identity> {
+pub fn start(plan: &Plan, held: Held, settings: &Settings, [output, errors]: [File; 2]) -> Result<Identity> {
     let (mut reports, report) = std::io::pipe()?;
     let background = Background { streams: [File::open("/dev/null")?, output, errors], report };
     let launcher = process::spawn(|| {
         let _ = setsid();
-        report::failure(&super::run(plan, settings, Some(background)))
+        let Err(error) = super::run(plan, held, settings, Some(background));
+        report::failure(&error)
     })?;
     process::wait(launcher)?;
     let mut lines = String::new();
@@ -72,7 +73,7 @@ impl Background {
 }
 
 /// Runs a command in an instance's namespaces.
-pub fn join(record: &Record, recipe: Recipe, start: &StartDirectory) -> Result<Infallible> {
+pub fn join(record: &Record, environment: &Environment, start: &StartDirectory) -> Result<Infallible> {
     let context = || format!("cannot join the instance {}", record.name);
     let kinds = [
         ("user", CloneFlags::CLONE_NEWUSER),
@@ -97,5 +98,5 @@ pub fn join(record: &Record, recipe: Recipe, start: &StartDirectory) -> Result<I
     namespace::drop_privileges(record.is_fakeroot)?;
     super::enter_start_directory(start)?;
     init.map_or(Ok(()), Init::fork_command)?;
-    Err(recipe.evaluate()?.find()?.exec())
+    Err(environment::evaluate(environment)?.find()?.exec())
 }

@@ -5,13 +5,14 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use nix::unistd::{Pid, geteuid, gethostname};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::folders::make_private;
+use crate::host::allocation::Variables;
 use crate::host::process::Identity;
-use crate::launch::environment::{Container, HostVariables};
+use crate::plan::environment::{Container, HostVariables};
 use crate::report::message;
 use crate::request::settings::folders;
 
@@ -39,11 +40,11 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(name: &str, container: &Container, is_fakeroot: bool, is_contained: bool) -> Result<Record> {
+    pub fn new(container: &Container, is_fakeroot: bool, is_contained: bool) -> Result<Record> {
         let plain = |paths: &[PathBuf]| paths.iter().map(OsString::from).collect();
         Ok(Record {
             version: VERSION,
-            name: name.to_owned(),
+            name: container.instance.clone().context("the launch is no instance")?,
             init: Identity::of(Pid::this()).context("cannot read /proc")?,
             is_ready: false,
             boot: boot_id(),
@@ -61,9 +62,10 @@ impl Record {
     }
 
     /// The container as a launch that joins it has it. That launch's own GPU allocation beats the instance's.
-    pub fn container(&self) -> Container {
+    pub fn container(&self, variables: &Variables) -> Container {
         let paths = |names: &[OsString]| names.iter().map(PathBuf::from).collect();
-        let pinned = self.pinned.iter().map(|(name, value)| (name.clone(), std::env::var_os(name).or(value.clone())));
+        let own = |name: &OsString| variables.get(name.to_str()?).map(OsString::from);
+        let pinned = self.pinned.iter().map(|(name, value)| (name.clone(), own(name).or(value.clone())));
         Container {
             image: self.image.clone().into(),
             home: self.home.clone().into(),
@@ -116,11 +118,7 @@ impl Records {
     /// Takes the record's name, unless a running instance has it.
     pub fn reserve(&self, record: &Record) -> Result<()> {
         let name = &record.name;
-        ensure!(
-            (1..=200).contains(&name.len())
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)),
-            message!("{name} cannot be an instance's name").hint("use letters, digits, dots, hyphens and underscores")
-        );
+
         // Two starts could both find a stale record. Where locks do not work, that small risk remains.
         let folder = File::open(&self.folder)?;
         let _ = folder.lock();

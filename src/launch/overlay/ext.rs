@@ -11,9 +11,9 @@ use super::helper::{FUSE2FS, Helper};
 use super::lock::Lock;
 use crate::format::ext::Superblock;
 use crate::format::region::Region;
+use crate::host;
 use crate::image::Volume;
 use crate::report::{self, message};
-use crate::{host, serve};
 
 /// The programs get the locked file as their standard input. Its real name may hold commas, or lead elsewhere by now.
 const IMAGE: &str = "/proc/self/fd/0";
@@ -26,7 +26,7 @@ pub fn lock_for_writing(volume: &Volume) -> Result<Lock> {
     let region = volume.region().with_context(|| format!("{path} is no ext3 image"))?;
     FUSE2FS.find().with_context(|| format!("cannot write to {path}"))?;
     ensure!(
-        serve::is_available(),
+        host::has_fuse(),
         message!("cannot write to {path}: that needs /dev/fuse, which this node lacks")
             .hint("add :ro, or use a directory")
     );

@@ -4,7 +4,6 @@
 //! The ranks meet at an abstract socket. Whoever binds it leads, and hands the socket to a thread of its image server,
 //! the rendezvous, which gives each later rank the namespaces. No rank waits for any other than the leader's set-up.
 
-mod group;
 mod rendezvous;
 
 use std::fs::File;
@@ -20,11 +19,11 @@ use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, getsockopt, socket};
 use nix::unistd::{Pid, geteuid};
 
-use self::group::Group;
 use self::rendezvous::{Answer, Greeting, Rendezvous};
 use super::{namespace, staging};
+use crate::host::group;
+use crate::plan::Plan;
 use crate::report::{self, Hint};
-use crate::request::launch::Isolation;
 use crate::serve::RendezvousThread;
 use crate::sys;
 
@@ -60,50 +59,28 @@ pub struct Leader {
 /// Tells the rendezvous that the staging area is ready.
 pub struct Announcer(UnixStream);
 
-/// What keeps MPI from hanging or crashing in a rank that cannot read its peers' memory: one in another user
-/// namespace, or one with a pid namespace of its own.
-pub const NO_SINGLE_COPY: [(&str, &str); 4] = [
-    ("OMPI_MCA_btl_vader_single_copy_mechanism", "none"),
-    ("OMPI_MCA_smsc", "^cma"),
-    ("UCX_POSIX_USE_PROC_LINK", "n"),
-    ("UCX_TLS", "^cma"),
-];
-
-pub struct Meeting {
-    pub role: Role,
-    /// The local rank, if the launch has peers whose memory it cannot read.
-    pub cut_off: Option<u32>,
-}
-
-impl Meeting {
-    pub fn alone(isolation: &Isolation, cut_off: Option<u32>) -> Result<Meeting> {
-        namespace::enter_user(isolation).map(|()| Meeting { role: Role::Alone, cut_off })
-    }
-}
-
-/// `volumes` is the key of what this rank needs served, if anything.
-pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Meeting> {
-    let Some(group) = Group::of_this_process(isolation) else { return Meeting::alone(isolation, None) };
-    let has_user_namespace = namespace::needs_user_namespace(isolation);
-    if isolation.sharing == Some(false) || (!has_user_namespace && volumes.is_none()) {
-        return Meeting::alone(isolation, (has_user_namespace || isolation.pid).then_some(group.rank));
-    }
-    let met = |role| Meeting { role, cut_off: isolation.pid.then_some(group.rank) };
+/// `volumes` is the key of what this rank needs served, if anything. `None` means that another user holds the meeting
+/// place: the rank is then on its own, in a user namespace apart from its peers'.
+pub fn meet(plan: &Plan, volumes: Option<u64>) -> Result<Option<Role>> {
+    let has_user_namespace = plan.has_user_namespace;
+    let Some(group) = plan.ranks.group.filter(|_| plan.ranks.meets && (has_user_namespace || volumes.is_some())) else {
+        return namespace::enter_user(plan).map(|()| Some(Role::Alone));
+    };
     let greeting = Greeting { volumes: volumes.map(group::on_this_host), rank: group.rank };
     for slot in 0..NAMES {
         let name = format!("gpurun/{:016x}/{slot}", group.key);
         let deadline = Instant::now() + PATIENCE;
         loop {
             if let Ok(listener) = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?) {
-                namespace::enter_user(isolation)?;
-                return Ok(met(Role::Leader(Leader { listener, greeting, size: group.size })));
+                namespace::enter_user(plan)?;
+                return Ok(Some(Role::Leader(Leader { listener, greeting, size: group.size })));
             }
             match call(&name) {
                 Some(rendezvous) if getsockopt(&rendezvous, PeerCredentials)?.uid() != geteuid().as_raw() => break,
                 Some(rendezvous) => {
                     // With no answer, the group has just ended or its leader has failed: start again.
                     if let Some((answer, descriptors)) = greet(rendezvous, greeting) {
-                        let joined = join(answer, descriptors, has_user_namespace, greeting, group.size).map(met);
+                        let joined = join(answer, descriptors, has_user_namespace, greeting, group.size).map(Some);
                         return joined
                             .context("cannot join the other ranks")
                             .hint("--no-sharens runs each rank on its own");
@@ -116,7 +93,7 @@ pub fn meet(isolation: &Isolation, volumes: Option<u64>) -> Result<Meeting> {
         }
     }
     report::warning("another user holds this step's meeting place, so its ranks share no namespace or image server");
-    Meeting::alone(isolation, Some(group.rank))
+    namespace::enter_user(plan).map(|()| None)
 }
 
 /// Without blocking, since a stranger's socket may never accept.

@@ -1,52 +1,17 @@
 //! Narrows the allocation by `--gpus` and `--gpu-per-rank`. Nothing here reaches outside what the job was granted.
 
-use std::cell::OnceCell;
 use std::ffi::OsString;
-use std::os::fd::OwnedFd;
-use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::host::allocation::visible::{self, Device};
 use crate::host::allocation::{self, Allocation, DEVICE_ORDER, Grant, LocalRank, VISIBLE_DEVICES};
-use crate::host::claims;
 use crate::host::devices::Gpu;
-use crate::host::driver::Driver;
-use crate::host::nvml::{self, ComputeMode, GpuState, Survey};
-use crate::report::{self, message};
+use crate::host::nvml::{ComputeMode, GpuState, Survey};
+use crate::report::{Message, message};
+use crate::request::gpu::Selection;
 use crate::request::settings::gpu::WithoutGrant;
 use crate::request::{GpuRequest, Persona};
-
-/// The value of `--gpus`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Selection {
-    All,
-    None,
-    These(Vec<String>),
-    Idle(usize),
-}
-
-impl Selection {
-    pub fn parse(text: &str) -> Result<Selection> {
-        let is_gpu =
-            |item: &String| item.parse::<usize>().is_ok() || item.starts_with("GPU-") || item.starts_with("MIG-");
-        let items: Vec<String> = text.split(',').map(|item| item.trim().to_owned()).collect();
-        let selection = match text.trim().to_ascii_lowercase().as_str() {
-            "all" => Some(Selection::All),
-            "none" => Some(Selection::None),
-            "auto" => Some(Selection::Idle(1)),
-            other => match other.strip_prefix("auto:") {
-                Some(count) => count.parse().ok().filter(|&count| count > 0).map(Selection::Idle),
-                None => items.iter().all(is_gpu).then_some(Selection::These(items)),
-            },
-        };
-        selection.ok_or_else(|| {
-            message!("--gpus {text} is not a choice of GPUs")
-                .hint("give all, none, auto, auto:N, or a list such as 0,2")
-                .into()
-        })
-    }
-}
 
 pub struct Chooser<'a> {
     pub request: &'a GpuRequest,
@@ -54,17 +19,19 @@ pub struct Chooser<'a> {
     pub allocation: &'a Allocation,
     /// Those that open.
     pub gpus: &'a [Gpu],
-    pub driver: Option<&'a Driver>,
-    pub survey: OnceCell<Option<Survey>>,
 }
 
+#[derive(Default)]
 pub struct Choice {
     pub devices: Vec<Device>,
     /// What `CUDA_VISIBLE_DEVICES` must be, if anything.
     value: Option<OsString>,
     /// The job sees no GPU because it asked the scheduler for none.
     pub is_withheld: bool,
-    pub claims: Vec<OwnedFd>,
+    /// `devices` are only candidates, of which this many must be found idle and claimed.
+    pub idle: Option<usize>,
+    /// The node's ranks outnumber its GPUs, of which it has this many.
+    pub crowded: Option<usize>,
 }
 
 impl Choice {
@@ -90,38 +57,29 @@ impl Choice {
 }
 
 impl Chooser<'_> {
-    pub fn choose(&self, selection: Option<Selection>) -> Result<Choice> {
-        let mut choice = self.granted(selection.as_ref());
-        let is_narrowed =
-            self.request.one_per_rank || matches!(selection, Some(Selection::These(_) | Selection::Idle(_)));
-        if is_narrowed && selection != Some(Selection::None) {
+    pub fn choose(&self) -> Result<Choice> {
+        let (selection, one_per_rank) = (self.request.selection.as_ref(), self.request.one_per_rank);
+        let mut choice = self.granted(selection);
+        let is_narrowed = one_per_rank || matches!(selection, Some(Selection::These(_) | Selection::Idle(_)));
+        if is_narrowed && selection != Some(&Selection::None) {
             self.require_known_gpus(&choice)?;
         }
-        let rank = LocalRank::read(&self.allocation.variables);
         match selection {
             Some(Selection::None) => choice.narrow(Vec::new()),
             // Every rank picks for itself, and the claims keep the picks apart.
-            Some(Selection::Idle(count)) => {
-                self.pick_idle(&mut choice, if self.request.one_per_rank { 1 } else { count })?
-            }
+            Some(&Selection::Idle(count)) => choice.idle = Some(if one_per_rank { 1 } else { count }),
             Some(Selection::These(items)) => {
-                choice.narrow(self.pick_named(&choice.devices, &items)?);
-                self.share_out(&mut choice, rank);
-                // They are the user's to take, but `--gpus auto` should pass them over.
-                choice.claims = choice.devices.iter().filter_map(|device| self.claim(device).ok()?).collect();
+                choice.narrow(self.pick_named(&choice.devices, items)?);
+                self.share_out(&mut choice);
             }
-            Some(Selection::All) | None => self.share_out(&mut choice, rank),
-        }
-        if self.request.is_dry_run {
-            choice.claims.clear();
+            Some(Selection::All) | None => self.share_out(&mut choice),
         }
         Ok(choice)
     }
 
     fn granted(&self, selection: Option<&Selection>) -> Choice {
         let allocation = self.allocation;
-        let mut choice =
-            Choice { devices: allocation.devices.clone(), value: None, is_withheld: false, claims: Vec::new() };
+        let mut choice = Choice { devices: allocation.devices.clone(), ..Choice::default() };
         // Apptainer selects no GPU and sets no variable.
         let is_plain_singularity =
             self.request.persona == Persona::Singularity && selection.is_none() && !self.request.one_per_rank;
@@ -189,28 +147,20 @@ impl Chooser<'_> {
         Ok(picked)
     }
 
-    fn pick_idle(&self, choice: &mut Choice, count: usize) -> Result<()> {
+    /// The candidates in the order in which to try them, each with what shows that it is not idle.
+    pub fn by_idleness(&self, choice: &Choice, survey: Option<&Survey>) -> Vec<(Device, Option<String>)> {
         let mut candidates: Vec<&Device> = choice.devices.iter().collect();
         // Of several idle GPUs, leave the one that drives a display for last.
-        candidates.sort_by_key(|device| self.state(device).and_then(|state| state.memory_used).map(|used| used >> 28));
-        let (mut picked, mut passed_over) = (Vec::new(), Vec::new());
-        let _turn = claims::await_turn();
-        for device in candidates {
-            if picked.len() == count {
-                break;
-            }
-            if let Some(obstacle) = self.obstacle(device) {
-                passed_over.push(format!("GPU {} {obstacle}", device.name));
-            } else if let Some(claim) = self.claim(device).context("cannot claim a GPU")? {
-                choice.claims.push(claim);
-                picked.push(device.clone());
-            } else {
-                passed_over.push(format!("GPU {} is claimed by another launch", device.name));
-            }
-        }
+        candidates.sort_by_key(|device| {
+            self.state(device, survey).and_then(|state| state.memory_used).map(|used| used >> 28)
+        });
+        candidates.into_iter().map(|device| (device.clone(), self.obstacle(device, survey))).collect()
+    }
+
+    /// Narrows the candidates to those that were claimed. `passed_over` says what was wrong with the others.
+    pub fn settle(&self, choice: &mut Choice, mut picked: Vec<Device>, passed_over: &[String]) -> Result<()> {
+        let count = choice.idle.take().unwrap_or_default();
         if picked.len() < count {
-            // The next launch in turn must find them free.
-            choice.claims.clear();
             let causes: String = passed_over.iter().map(|cause| format!("\n{cause}")).collect();
             bail!(
                 message!(
@@ -230,9 +180,9 @@ impl Chooser<'_> {
         Ok(())
     }
 
-    /// Applies `--gpu-per-rank`, and warns if ranks will fight over a GPU that takes one process.
-    fn share_out(&self, choice: &mut Choice, rank: LocalRank) {
-        let count = choice.devices.len();
+    /// Applies `--gpu-per-rank`.
+    fn share_out(&self, choice: &mut Choice) {
+        let (count, rank) = (choice.devices.len(), LocalRank::read(&self.allocation.variables));
         if count == 0 {
             return;
         }
@@ -252,18 +202,22 @@ impl Chooser<'_> {
             true => rank.index >= on_node || rank.size.is_some_and(|size| rank.index + on_node < size),
             false => rank.index == on_node,
         };
-        let is_exclusive =
-            |device: &&Device| self.state(device).is_some_and(|state| state.mode == Some(ComputeMode::Exclusive));
-        if is_surplus
-            && !self.has_mps_server()
-            && let Some(device) = choice.devices.iter().find(is_exclusive)
-        {
-            report::warning(message!("several ranks would share GPU {}, which is in exclusive compute mode and takes one process at a time", device.name).hint(format!("start no more than {on_node} per node, ask for more GPUs, or use MPS")));
-        }
+        choice.crowded = is_surplus.then_some(on_node);
     }
 
-    fn obstacle(&self, device: &Device) -> Option<String> {
-        if let Some(state) = self.state(device) {
+    /// The warning for ranks that will fight over a GPU that takes one process.
+    pub fn crowding(&self, choice: &Choice, survey: Option<&Survey>) -> Option<Message> {
+        let is_exclusive =
+            |it: &&Device| self.state(it, survey).is_some_and(|state| state.mode == Some(ComputeMode::Exclusive));
+        let (on_node, Device { name, .. }) = (choice.crowded?, choice.devices.iter().find(is_exclusive)?);
+        let cause = message!(
+            "several ranks would share GPU {name}, which is in exclusive compute mode and takes one process at a time"
+        );
+        Some(cause.hint(format!("start no more than {on_node} per node, ask for more GPUs, or use MPS")))
+    }
+
+    fn obstacle(&self, device: &Device, survey: Option<&Survey>) -> Option<String> {
+        if let Some(state) = self.state(device, survey) {
             return obstacle(state);
         }
         // Some sites make more device nodes than they have GPUs.
@@ -271,22 +225,9 @@ impl Chooser<'_> {
         (is_spare && self.gpus.iter().any(|gpu| gpu.bus.is_some())).then(|| "is only a device node".into())
     }
 
-    fn has_mps_server(&self) -> bool {
-        let pipes = self.allocation.variables.get("CUDA_MPS_PIPE_DIRECTORY").unwrap_or("/tmp/nvidia-mps".as_ref());
-        Path::new(pipes).join("control").exists()
-    }
-
-    fn claim(&self, device: &Device) -> nix::Result<Option<OwnedFd>> {
-        claims::claim(device.index.filter(|_| !device.is_mig()).and_then(|index| self.gpus.get(index)), &device.name)
-    }
-
-    fn state(&self, device: &Device) -> Option<&GpuState> {
-        let ask = || {
-            let answer = nvml::survey(self.driver?);
-            answer.inspect_err(|error| report::debug(message!("the GPUs' states are unknown").because(error))).ok()
-        };
+    fn state<'s>(&self, device: &Device, survey: Option<&'s Survey>) -> Option<&'s GpuState> {
         let index = device.index.filter(|_| !device.is_mig())?;
-        self.survey.get_or_init(ask).as_ref()?.state_of(self.gpus.get(index)?, index)
+        survey?.state_of(self.gpus.get(index)?, index)
     }
 }
 
@@ -302,27 +243,5 @@ fn obstacle(state: &GpuState) -> Option<String> {
             Some(format!("has {} MiB in use", used >> 20))
         }
         _ => state.percent_busy.filter(|&percent| percent >= 50).map(|percent| format!("is {percent}% busy")),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn selections_parse_or_are_refused() {
-        let these = |items: &[&str]| Some(Selection::These(items.iter().map(|&item| item.into()).collect()));
-        let cases = [
-            ("all", Some(Selection::All)),
-            ("None", Some(Selection::None)),
-            ("auto", Some(Selection::Idle(1))),
-            ("auto:3", Some(Selection::Idle(3))),
-            ("0, 2", these(&["0", "2"])),
-            ("GPU-8f3a", these(&["GPU-8f3a"])),
-        ];
-        let wrong = ["", "auto:0", "auto:x", "0,", "-1", "first"].map(|text| (text, None));
-        for (text, expected) in cases.into_iter().chain(wrong) {
-            assert_eq!(Selection::parse(text).ok(), expected, "{text:?}");
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! Brings the host's driver into the container, and has the CUDA check judge the image against it.
+//! Brings the host's driver and the job's GPUs into the container.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -6,23 +6,114 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use super::Draft;
-use super::loader::generated;
-use crate::cuda::launch_check::{self, Decision};
-use crate::host::devices;
-use crate::host::driver::Driver;
+use super::choice::Choice;
+use crate::cuda::launch_check::Decision;
+use crate::host::Nvidia;
+use crate::host::allocation::{self, Allocation, Grant, VISIBLE_DEVICES};
+use crate::host::devices::{Gpu, open_only};
+use crate::host::driver::{Driver, Parts};
 use crate::plan::mount::{Access, Mount};
-use crate::report;
-use crate::request::CudaCheck;
+use crate::report::{Level, Message, message};
+use crate::request::launch::Request;
 
 const REASON: &str = "NVIDIA driver";
 /// Vulkan and EGL open these besides the driver's own nodes.
 const RENDER_NODES: &str = "/dev/dri";
 
+/// The node's GPUs once they are awake, and the job's among them.
+pub struct Gpus {
+    pub all: Vec<Gpu>,
+    /// The driver's entries under `/dev`.
+    pub nodes: Vec<PathBuf>,
+    /// CUDA will fail for want of one.
+    pub missing_node: Option<Message>,
+    pub has_module: bool,
+    pub allocation: Allocation,
+    pub choice: Choice,
+    /// Ranks will fight over a GPU.
+    pub crowding: Option<Message>,
+}
+
+impl Gpus {
+    /// Where the node shows a driver but no GPU, as WSL does, the job is taken to have one.
+    pub fn job_has_one(&self) -> bool {
+        match self.all.is_empty() {
+            true => !self.choice.hides_every_gpu() && (!self.nodes.is_empty() || self.has_module),
+            false => !self.choice.devices.is_empty(),
+        }
+    }
+
+    /// Empty unless all are known. A device whose GPU is not known tells a model only on a node that has one model.
+    pub fn models(&self) -> Vec<String> {
+        let open = open_only(&self.all);
+        let only_model = open.first().filter(|first| open.iter().all(|gpu| gpu.model == first.model));
+        let model = |index: Option<usize>| index.map_or(only_model, |index| open.get(index))?.model.clone();
+        self.choice.devices.iter().map(|device| model(device.index)).collect::<Option<_>>().unwrap_or_default()
+    }
+}
+
 impl Draft<'_> {
-    /// `models` names the job's GPUs as far as they are known, and is `None` if it has none.
-    pub(super) fn add_driver(&mut self, driver: &Driver, models: Option<&[String]>) -> Result<()> {
-        let decision = self.judge(driver.version.as_deref().unwrap_or_default(), models)?;
-        for library in &decision.compat {
+    pub(super) fn add_nvidia(
+        &mut self,
+        request: &Request,
+        nvidia: &Nvidia,
+        gpus: &Gpus,
+        check: &Decision,
+    ) -> Result<()> {
+        if let Some(refusal) = &check.refusal {
+            bail!(refusal.clone());
+        }
+        self.explain(format!("driver: {}", nvidia.driver.as_ref().map_or_else(|it| it.cause(), Driver::to_string)));
+        self.add_allocation(gpus);
+        self.additions.explanation.extend_from_slice(&check.explanation);
+        self.additions.devices.extend_from_slice(&gpus.nodes);
+        if !gpus.nodes.is_empty() && self.node.files.kind(RENDER_NODES.as_ref()).is_some() {
+            self.additions.devices.push(RENDER_NODES.into());
+        }
+        let fault = match &nvidia.driver {
+            Ok(driver) => {
+                self.add_libraries_of(driver, check, &request.files.bind_targets());
+                self.add_parts(&nvidia.parts);
+                // A dry run has not asked for the nodes.
+                gpus.missing_node.clone().filter(|_| !request.is_dry_run)
+            }
+            Err(missing) => Some(
+                message!("this node has GPUs, but the job runs without them: {}", missing.cause())
+                    .hint(missing.remedy()),
+            ),
+        };
+        for warning in [fault.filter(|_| gpus.job_has_one()), check.warning.clone()].into_iter().flatten() {
+            self.warn(warning);
+        }
+        Ok(())
+    }
+
+    fn add_allocation(&mut self, gpus: &Gpus) {
+        let Gpus { allocation, choice, .. } = gpus;
+        self.additions.variables.pinned = choice.variables(allocation);
+        self.explain(format!("allocation: {allocation}"));
+        if choice.devices != allocation.devices {
+            self.explain(format!("chosen from it: {VISIBLE_DEVICES}={}", allocation::list(&choice.devices)));
+        }
+        if allocation.ancestor.is_some() {
+            let note = message!("no scheduler variable is set, so the allocation is the parent's: {allocation}");
+            self.additions.notices.push((Level::Note, note));
+        }
+        for warning in gpus.crowding.iter().chain(&allocation.fault) {
+            self.warn(warning.clone());
+        }
+        if let Some(job) = allocation.job.as_ref().filter(|_| choice.is_withheld && !gpus.all.is_empty()) {
+            let option = job.scheduler.option_for_one_gpu();
+            self.note(message!("{job} was granted no GPU, so it sees none; ask for one with {option}"));
+        }
+        if matches!(allocation.grant, Grant::Unnamed(_)) {
+            self.note(message!("the job has {allocation}, so it sees them all and must keep to its own"));
+        }
+    }
+
+    /// `binds` are the targets of the user's.
+    fn add_libraries_of(&mut self, driver: &Driver, check: &Decision, binds: &[PathBuf]) {
+        for library in &check.compat {
             let link_name = (library.soname == "libcuda.so.1").then_some(OsStr::new("libcuda.so"));
             for name in [Some(library.soname.as_ref()), library.path.file_name(), link_name].into_iter().flatten() {
                 self.libraries.link(name, &library.path, "the image's forward-compatibility driver");
@@ -32,54 +123,25 @@ impl Draft<'_> {
             self.libraries.add(library, REASON);
         }
         // DT_RPATH beats both the cache and LD_LIBRARY_PATH, so the only sure way past such a file is to cover it.
-        for shadow in &decision.shadows {
-            let is_users = self.request.covered.iter().any(|bind| shadow.path.starts_with(bind));
-            if let Some(library) = driver.library(&shadow.soname).filter(|_| !is_users) {
+        for shadow in check.shadows.iter().filter(|shadow| !binds.iter().any(|bind| shadow.path.starts_with(bind))) {
+            if let Some(library) = driver.library(&shadow.soname) {
                 self.bind_read_only(&library.path, &shadow.path, "the host's driver over a stub or stale copy");
             }
         }
+    }
 
-        let parts = driver.parts();
+    fn add_parts(&mut self, parts: &Parts) {
         for (program, name) in parts.programs.iter().filter_map(|program| Some((program, program.file_name()?))) {
             self.bind_read_only(program, &Path::new("/usr/bin").join(name), REASON);
         }
         for (source, target) in &parts.data {
             self.bind_read_only(source, target, REASON);
         }
-        for file in parts.vendor_files {
-            self.additions.mounts.push(generated(self.place_for(file.target), file.text.into(), REASON));
+        for file in &parts.vendor_files {
+            self.additions
+                .mounts
+                .push(Mount::generated(&*file.text, self.place_for(file.target.clone()), REASON).optional());
         }
-        Ok(())
-    }
-
-    pub(super) fn add_device_nodes(&mut self) {
-        let mut nodes = devices::nodes();
-        if !nodes.is_empty() && Path::new(RENDER_NODES).exists() {
-            nodes.push(RENDER_NODES.into());
-        }
-        self.additions.devices.extend(nodes);
-    }
-
-    /// Fails if the CUDA check refuses the launch.
-    pub(super) fn judge(&mut self, version: &str, models: Option<&[String]>) -> Result<Decision> {
-        let decide = if self.settings.speed.learns() { launch_check::decide } else { launch_check::decide_afresh };
-        let mut decision = decide(&launch_check::Launch {
-            image: self.image,
-            command: self.command,
-            driver: version,
-            gpus: models.unwrap_or_default(),
-            // A job without a GPU, such as one that prepares data, is not sure to fail whatever the driver is.
-            check: if models.is_some() { self.request.cuda_check } else { CudaCheck::Off },
-            covered: &self.request.covered,
-        });
-        self.additions.explanation.append(&mut decision.explanation);
-        if let Some(refusal) = decision.refusal {
-            bail!(refusal);
-        }
-        if let Some(warning) = &decision.warning {
-            report::warning(warning.clone());
-        }
-        Ok(decision)
     }
 
     fn bind_read_only(&mut self, source: &Path, target: &Path, reason: &str) {

@@ -4,14 +4,11 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-
 use super::Draft;
-use crate::host::allocation::Variables;
-use crate::host::hooks::{self, Bind, Circumstances, Hook, Pattern, State};
+use crate::host::hooks::expanded::{Expanded, numbers_in};
 use crate::host::libraries::Library;
 use crate::plan::mount::{Access, Mount};
-use crate::report::{self, Message};
+use crate::report::message;
 
 /// A variable such as `TMPDIR` often names one of these, and binding it would undo `--contain`.
 const NEVER_BOUND: [&str; 3] = ["/", "/tmp", "/var/tmp"];
@@ -32,86 +29,42 @@ const GLIBC_PARTS: [&str; 11] = [
 const MAX_DEPENDENCIES: usize = 256;
 
 impl Draft<'_> {
-    pub(super) fn add_hooks(&mut self) -> Result<()> {
-        let variables = &hooks::variables();
-        let (request, command) = (self.request, self.command);
-        let (enabled, disabled) = (&request.hooks, &request.disabled_hooks);
-        let now = Circumstances { nvidia: request.nvidia, rocm: request.rocm, variables, command, enabled, disabled };
-        for entry in hooks::survey(self.settings, &now)? {
-            match entry.state {
-                State::Applies(hook, reason) => {
-                    let origin = entry.file.map_or_else(|| "built in".into(), |file| file.display().to_string());
-                    self.explain(format!("hook {} ({origin}): applied because {reason}", entry.name));
-                    self.apply(&hook, &format!("hook {}", entry.name), variables);
-                }
-                State::Broken(error) if enabled.contains(&entry.name) => return Err(error),
-                State::Broken(error) => {
-                    let name = entry.name;
-                    report::warning(
-                        Message::from(error).hint(format!("the job runs without the hook {name}; correct the file")),
-                    );
-                }
-                State::Idle(_) | State::Disabled => {}
-            }
+    pub(super) fn add_hook(&mut self, hook: &Expanded) {
+        let reason = &format!("hook {}", hook.name);
+        self.explain(hook.explanation.clone());
+        self.additions.devices.extend_from_slice(&hook.devices);
+        for (source, target, is_read_only) in &hook.binds {
+            self.bind(source, target.clone(), Access::of(*is_read_only), reason);
         }
-        Ok(())
-    }
-
-    fn apply(&mut self, hook: &Hook, reason: &str, variables: &Variables) {
-        let all =
-            |patterns: &[Pattern]| patterns.iter().flat_map(|pattern| pattern.matches(variables)).collect::<Vec<_>>();
-        self.additions.devices.extend(all(&hook.devices));
-        for bind in &hook.binds {
-            let (source, target, access) = match bind {
-                Bind::InPlace(source) => (source, None, Access::ReadWrite),
-                Bind::Table { source, target, read_only } => {
-                    (source, target.as_ref(), if *read_only { Access::ReadOnly } else { Access::ReadWrite })
-                }
-            };
-            for source in source.matches(variables) {
-                let target =
-                    target.map_or_else(|| Some(source.clone()), |target| target.expand(variables).map(PathBuf::from));
-                if let Some(target) = target {
-                    self.bind(&source, target, access, reason);
-                }
-            }
-        }
-        if self.add_libraries(hook, reason, variables) {
-            for file in all(&hook.library_files) {
-                self.bind(&file, file.clone(), Access::ReadOnly, reason);
+        if self.add_libraries(hook, reason) {
+            for file in &hook.library_files {
+                self.bind(file, file.clone(), Access::ReadOnly, reason);
             }
         }
         let host = &mut self.additions.variables;
-        host.path.extend(hook.path.iter().flat_map(|pattern| newest_first(pattern, variables)));
-        host.kept.extend(hook.keep.iter().cloned());
-        for name in &hook.pin {
-            if let Some(value) =
-                variables.get(name).filter(|_| host.pinned.iter().all(|(pinned, _)| pinned != name.as_str()))
-            {
-                host.pinned.push((name.into(), Some(value.into())));
+        host.path.extend_from_slice(&hook.path);
+        host.kept.extend_from_slice(&hook.keep);
+        for (name, value) in &hook.pin {
+            if host.pinned.iter().all(|(pinned, _)| pinned != name) {
+                host.pinned.push((name.clone(), Some(value.clone())));
             }
         }
-        let defaults = hook.variables.iter().filter_map(|(name, value)| Some((name.into(), value.expand(variables)?)));
-        host.defaults.extend(defaults);
+        host.defaults.extend_from_slice(&hook.variables);
     }
 
     fn bind(&mut self, source: &Path, target: PathBuf, access: Access, reason: &str) {
         let is_new = self.additions.mounts.iter().all(|mount| mount.target != target);
         let is_whole = source == target && NEVER_BOUND.iter().any(|never| target == Path::new(never));
         if !target.is_absolute() {
-            report::warning(format!("{reason}: the target {} is not an absolute path", target.display()));
+            self.warn(message!("{reason}: the target {} is not an absolute path", target.display()));
         } else if is_new && !is_whole {
             self.additions.mounts.push(Mount::bind(source, target, access, reason).optional());
         }
     }
 
     /// Says whether any came.
-    fn add_libraries(&mut self, hook: &Hook, reason: &str, variables: &Variables) -> bool {
-        let first = hook.libraries.first().and_then(|pattern| pattern.expand(variables)).map(PathBuf::from);
-        if let Some(name) = first.as_deref().and_then(Path::file_name)
-            && hook.prefer_image
-            && self.loader.find(name).is_some()
-        {
+    fn add_libraries(&mut self, hook: &Expanded, reason: &str) -> bool {
+        if let Some(name) = hook.preferred.as_ref().filter(|name| self.loader.find(name).is_some()) {
             self.explain(format!(
                 "{reason}: the image has its own {}, so no library comes from the host",
                 name.display()
@@ -120,7 +73,7 @@ impl Draft<'_> {
         }
         let mut any_came = false;
         let mut left_out = Vec::new();
-        for library in hook.libraries.iter().flat_map(|pattern| self.find(pattern, variables)).collect::<Vec<_>>() {
+        for library in hook.libraries.iter().filter_map(|name| self.node.files.library(name, &[])) {
             match self.with_dependencies(&library) {
                 Ok(all) => {
                     all.iter().for_each(|library| self.libraries.add(library, reason));
@@ -131,16 +84,9 @@ impl Draft<'_> {
         }
         if let Some((library, cause)) = left_out.first() {
             let others = if left_out.len() > 1 { format!(" and {} more", left_out.len() - 1) } else { String::new() };
-            self.note(format!("{reason}: left out the host's {}{others}: {cause}", library.names[0].display()));
+            self.note(message!("{reason}: left out the host's {}{others}: {cause}", library.names[0].display()));
         }
         any_came
-    }
-
-    fn find(&self, pattern: &Pattern, variables: &Variables) -> Vec<Library> {
-        match pattern.expand(variables) {
-            Some(name) if !Path::new(&name).is_absolute() => self.host.find(&name, &[]).into_iter().collect(),
-            _ => newest_first(pattern, variables).into_iter().filter_map(Library::open).collect(),
-        }
     }
 
     /// The library and what it needs that the container lacks, or why the container could not load it.
@@ -157,7 +103,7 @@ impl Draft<'_> {
             self.require_glibc(&current).map_err(|cause| format!("{subject} needs {cause}"))?;
             for name in current.linking.needed.iter().filter(|&name| seen.insert(name.clone())) {
                 if !is_part_of_glibc(name) && !self.libraries.has(name) && self.loader.find(name).is_none() {
-                    let dependency = self.host.find(name, &current.search_path());
+                    let dependency = self.node.files.library(name, &current.search_path());
                     found.push(
                         dependency.ok_or_else(|| format!("{subject} needs {}, which is missing", name.display()))?,
                     );
@@ -172,7 +118,7 @@ impl Draft<'_> {
     }
 
     fn require_glibc(&self, library: &Library) -> Result<(), String> {
-        let mut needed = library.needed_versions();
+        let mut needed = self.node.files.needed_versions(library);
         needed.retain(|version| version.starts_with("GLIBC_"));
         if needed.is_empty() {
             return Ok(());
@@ -199,15 +145,4 @@ impl Draft<'_> {
 
 fn is_part_of_glibc(name: &OsStr) -> bool {
     GLIBC_PARTS.iter().any(|part| name.as_encoded_bytes().starts_with(part.as_bytes()))
-}
-
-fn newest_first(pattern: &Pattern, variables: &Variables) -> Vec<PathBuf> {
-    let mut paths = pattern.matches(variables);
-    paths.sort_by_cached_key(|path| std::cmp::Reverse(numbers_in(path.as_os_str())));
-    paths
-}
-
-/// What versions are ordered by: 1.9 comes before 1.15.
-fn numbers_in(text: &OsStr) -> Vec<u64> {
-    text.to_string_lossy().split(|character: char| !character.is_ascii_digit()).flat_map(str::parse).collect()
 }

@@ -9,8 +9,10 @@ use crate::format::elf::{Contents, Elf};
 use crate::format::ld_cache::{self, Cache, Entry};
 use crate::format::tree::{NodeId, Tree};
 use crate::host::libraries::{Library, is_native, system_directories};
+use crate::image;
+use crate::plan::Notices;
 use crate::plan::mount::{Access, Mount, Source};
-use crate::{image, report};
+use crate::report::{Level, message};
 
 pub const DIRECTORY: &str = "/.singularity.d/libs";
 const MUSL_DEFAULT_PATH: &[u8] = b"/lib:/usr/local/lib:/usr/lib";
@@ -93,7 +95,7 @@ impl Libraries {
         self.items.entry(name.to_owned()).or_insert_with(|| (Item::Link(to.to_owned()), reason.into()));
     }
 
-    pub fn mounts(&self, image: &ImageLoader, keeps_changes: bool) -> Vec<Mount> {
+    pub fn mounts(&self, image: &ImageLoader, keeps_changes: bool, notices: &mut Notices) -> Vec<Mount> {
         if self.is_empty() {
             return Vec::new();
         }
@@ -107,12 +109,11 @@ impl Libraries {
         let mut cache = image.cache();
         let ours: Vec<Entry> = self.items.keys().zip(&paths).map(|(name, path)| Entry::native(name, path)).collect();
         cache.override_with(&ours);
-        report::debug(format_args!(
-            "the loader cache has {} entries, {} from the host",
-            cache.entries.len(),
-            ours.len()
-        ));
-        mounts.push(generated(ld_cache::PATH, cache.to_bytes(), "loader cache with the host's libraries"));
+        let (all, ours) = (cache.entries.len(), ours.len());
+        notices.push((Level::Debug, message!("the loader cache has {all} entries, {ours} from the host")));
+        mounts.push(
+            Mount::generated(cache.to_bytes(), ld_cache::PATH, "loader cache with the host's libraries").optional(),
+        );
         mounts.extend(musl_search_path(image, keeps_changes));
         mounts
     }
@@ -129,9 +130,5 @@ fn musl_search_path(image: &ImageLoader, keeps_changes: bool) -> Option<Mount> {
         return None;
     }
     let bytes = [DIRECTORY.as_bytes(), b"\n", own.as_deref().unwrap_or(MUSL_DEFAULT_PATH)].concat();
-    Some(generated(file, bytes, "musl's search path with the host's libraries"))
-}
-
-pub fn generated(target: impl Into<PathBuf>, bytes: Vec<u8>, reason: &str) -> Mount {
-    Mount::new(Source::Content { bytes, mode: 0o644 }, target, reason).optional()
+    Some(Mount::generated(bytes, file, "musl's search path with the host's libraries").optional())
 }

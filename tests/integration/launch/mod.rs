@@ -8,3 +8,4 @@ mod mounts;
 mod pid;
 mod process;
 mod ranks;
+mod stages;

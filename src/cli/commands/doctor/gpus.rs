@@ -51,7 +51,7 @@ struct Target {
 impl Gpus {
     pub fn examine(settings: &Settings) -> Gpus {
         let driver = Driver::find(&settings.gpu, &HostLibraries::default());
-        let gpus = driver.as_ref().map_or_else(|_| devices::gpus(), Driver::wake_gpus);
+        let gpus = driver.as_ref().map_or_else(|_| devices::gpus(), crate::launch::gpus::wake);
         Gpus { survey: driver.as_ref().ok().map(nvml::survey), driver, gpus }
     }
 

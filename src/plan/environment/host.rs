@@ -2,8 +2,8 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use super::overrides::PREFIXES as OVERRIDE_PREFIXES;
 use super::{Container, Variables};
+use crate::request::overrides::PREFIXES as OVERRIDE_PREFIXES;
 use crate::request::variables::PREFIXES;
 use crate::request::{Action, EnvironmentRequest};
 
@@ -11,7 +11,7 @@ use crate::request::{Action, EnvironmentRequest};
 const NEVER_FORWARDED: [&str; 5] = ["HOME", "PATH", "LD_LIBRARY_PATH", "DOCKER_USERNAME", "DOCKER_PASSWORD"];
 const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"];
 
-pub fn forwarded(host: &Variables, is_clean: bool, kept: &[String]) -> Variables {
+pub fn forwarded(mut variables: Variables, is_clean: bool, kept: &[String]) -> Variables {
     let is_ours =
         |name: &[u8]| PREFIXES.iter().chain(&OVERRIDE_PREFIXES).any(|prefix| name.starts_with(prefix.as_bytes()));
     let survives_cleaning = |name: &[u8]| {
@@ -21,7 +21,7 @@ pub fn forwarded(host: &Variables, is_clean: bool, kept: &[String]) -> Variables
                 kept.strip_suffix('*').map_or(name == kept.as_bytes(), |start| name.starts_with(start.as_bytes()))
             })
     };
-    let mut variables = host.clone();
+    let path = variables.remove(&b"PATH"[..]).unwrap_or_default();
     variables.retain(|name, _| {
         !is_ours(name)
             && !NEVER_FORWARDED.iter().any(|never| never.as_bytes() == name)
@@ -30,9 +30,8 @@ pub fn forwarded(host: &Variables, is_clean: bool, kept: &[String]) -> Variables
     if is_clean {
         variables.entry(b"LANG".into()).or_insert(b"C".into());
     } else {
-        let path = host.get(&b"PATH"[..]).map_or(&[][..], |path| path);
         let system = b":/bin:/usr/bin:/sbin:/usr/sbin:/usr/local/bin:/usr/local/sbin";
-        variables.insert(b"USER_PATH".into(), [path, &system[usize::from(path.is_empty())..]].concat());
+        variables.insert(b"USER_PATH".into(), [&path, &system[usize::from(path.is_empty())..]].concat());
     }
     variables
 }
@@ -52,7 +51,7 @@ pub fn runtime_variables(request: &EnvironmentRequest, action: &Action, containe
         ("APPNAME", request.app.as_ref().map(String::as_bytes)),
     ];
     let mut variables = Variables::from([
-        (b"APPTAINER_COMMAND".into(), super::action::name(action).into()),
+        (b"APPTAINER_COMMAND".into(), action.name().into()),
         (b"APPTAINER_APPNAME".into(), Vec::new()),
     ]);
     for (name, value) in under_both_names {

@@ -1,30 +1,41 @@
 //! The variables that the user sets on purpose: `--env`, `--env-file` and `APPTAINERENV_NAME`.
 
 use std::collections::BTreeMap;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::{Container, TIME_LIMIT, Variables};
+use super::options::Options;
 use crate::report::{self, message};
-use crate::request::EnvironmentRequest;
+
 use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
 
 /// Weakest first.
 pub const PREFIXES: [&str; 3] = ["SINGULARITYENV_", "APPTAINERENV_", "GPURUNENV_"];
 
+/// What the image's scripts, or one `--env-file`, may take.
+pub const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+pub type Overrides = BTreeMap<Bytes, Override>;
+type Variables = BTreeMap<Bytes, Bytes>;
+
+#[derive(Clone, Debug)]
 pub struct Override {
     pub value: Bytes,
     /// The flag or variable that it came from.
     pub origin: String,
 }
 
-pub fn collect(
-    request: &EnvironmentRequest,
-    host: &Variables,
-    container: &Container,
-) -> Result<BTreeMap<Bytes, Override>> {
+pub(super) fn resolve(options: &Options, image: &OsStr) -> Result<Overrides> {
+    let host = std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec())).collect();
+    merge(&host, &options.items("env-file"), options.values("env"), image)
+}
+
+/// Flags beat files, and files beat the host's prefixed variables.
+fn merge(host: &Variables, files: &[PathBuf], flags: &[impl AsRef<OsStr>], image: &OsStr) -> Result<Overrides> {
     let mut overrides = BTreeMap::new();
     let mut add = |(name, value), origin: String| drop(overrides.insert(name, Override { value, origin }));
     for prefix in PREFIXES {
@@ -34,13 +45,11 @@ pub fn collect(
             }
         }
     }
-    for file in &request.files {
-        read_file(file, host, container)?
-            .into_iter()
-            .for_each(|pair| add(pair, format!("--env-file {}", file.display())));
+    for file in files {
+        read_file(file, host, image)?.into_iter().for_each(|pair| add(pair, format!("--env-file {}", file.display())));
     }
-    for text in &request.assignments {
-        split_flag(text.as_bytes())?.into_iter().for_each(|pair| add(pair, "--env".into()));
+    for text in flags {
+        split_flag(text.as_ref().as_bytes())?.into_iter().for_each(|pair| add(pair, "--env".into()));
     }
     overrides.retain(|name: &Bytes, Override { origin, .. }| {
         match &name[..] {
@@ -78,21 +87,22 @@ fn split_flag(text: &[u8]) -> Result<Vec<(Bytes, Bytes)>> {
 }
 
 /// Evaluates a file as shell. It sees the host's variables, and yields those that it assigns or exports.
-fn read_file(file: &Path, host: &Variables, container: &Container) -> Result<Vec<(Bytes, Bytes)>> {
+fn read_file(file: &Path, host: &Variables, image: &OsStr) -> Result<Vec<(Bytes, Bytes)>> {
     let mut shell = Shell::new("gpurun", Vec::new(), Powers::VariablesOnly, TIME_LIMIT);
     let text = shell.read_script(file).with_context(|| format!("cannot read --env-file {}", file.display()))?;
-    let has_old_mac_lines = text.trim_ascii_end().contains(&b'\r') && !text.contains(&b'\n');
-    if text.contains(&0) || has_old_mac_lines {
-        bail!(
-            message!("--env-file {} is not a text file", file.display())
-                .hint("save it as UTF-8, with Unix or Windows line endings")
-        );
-    }
+    // Read as shell, such a file would give one long value, or none.
+    let is_one_line = !text.contains(&b'\n') && text.trim_ascii_end().contains(&b'\r');
+    let hint = "save it as UTF-8, with Unix or Windows line endings";
+    ensure!(
+        !text.contains(&0) && !is_one_line,
+        message!("--env-file {} is not a text file", file.display()).hint(hint)
+    );
     for (name, value) in host.iter().filter(|(name, _)| is_name(name) && *name != b"IFS") {
         shell.set(&String::from_utf8_lossy(name), value);
     }
+    let local = std::path::absolute(image).ok().filter(|path| path.exists());
     for name in ["APPTAINER_IMAGE", "SINGULARITY_IMAGE"] {
-        shell.set(name, container.image.as_os_str().as_bytes());
+        shell.set(name, local.as_ref().map_or(image, |path| path.as_os_str()).as_bytes());
     }
     shell.export_all();
     match shell.source(file, &text) {
@@ -107,6 +117,20 @@ fn read_file(file: &Path, host: &Variables, container: &Container) -> Result<Vec
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn flags_beat_files_which_beat_each_prefix_in_turn() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "D=file\nE=file\nF=$APPTAINER_IMAGE\n").unwrap();
+        let names = PREFIXES.into_iter().zip(["ABCDE", "BCDE", "CDE"]);
+        let host = names.flat_map(|(prefix, names)| {
+            names.chars().map(move |name| (format!("{prefix}{name}").into(), prefix.into()))
+        });
+        let merged =
+            merge(&host.collect(), &[file.path().into()], &["E=first", "E=flag"], "docker://a".as_ref()).unwrap();
+        let values: Vec<&str> = merged.values().map(|given| str::from_utf8(&given.value).unwrap()).collect();
+        assert_eq!(values, ["SINGULARITYENV_", "APPTAINERENV_", "GPURUNENV_", "file", "flag", "docker://a"]);
+    }
 
     #[test]
     fn a_flag_with_one_equals_sign_is_one_variable_and_otherwise_a_list() {

@@ -11,6 +11,7 @@ use crate::request::launch::Isolation;
 /// Launches of other versions of the protocol never meet.
 const PROTOCOL: u32 = 1;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Group {
     pub key: u64,
     pub rank: u32,
@@ -20,16 +21,15 @@ pub struct Group {
 
 impl Group {
     /// `None` for a launch that has no peers on this node.
-    pub fn of_this_process(isolation: &Isolation) -> Option<Group> {
-        let variables = Variables::of_this_process();
+    pub fn of_this_process(variables: &Variables, isolation: &Isolation) -> Option<Group> {
         let has_peers = |rank: &LocalRank| rank.size != Some(1);
-        let step = step_rank(&variables).filter(has_peers);
+        let step = step_rank(variables).filter(has_peers);
         // A wrapper script may copy the step's rank into a launcher's variable, and then only the step unites the ranks.
         let is_copy = |rank: &LocalRank| {
             step.is_some_and(|step| step.index == rank.index && (rank.size.is_none() || rank.size == step.size))
         };
-        let (launcher, rank) = match (LocalRank::from_launcher(&variables), step) {
-            (Some((name, rank)), _) if has_peers(&rank) && !is_copy(&rank) => (launcher(&variables, name), rank),
+        let (launcher, rank) = match (LocalRank::from_launcher(variables), step) {
+            (Some((name, rank)), _) if has_peers(&rank) && !is_copy(&rank) => (launcher(variables, name), rank),
             (_, Some(rank)) => (None, rank),
             _ if isolation.sharing == Some(true) => {
                 (Identity::of(Pid::parent()), LocalRank { index: std::process::id() as usize, size: None })

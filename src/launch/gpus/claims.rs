@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, bind, socket};
 
-use super::devices::Gpu;
+use crate::host::devices::Gpu;
 
 const TURN_TRIES: u32 = 2000;
 const TURN_PAUSE: Duration = Duration::from_millis(1);

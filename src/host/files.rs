@@ -1,0 +1,58 @@
+//! The questions about host files that only planning knows to ask, since they depend on the image.
+
+use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::libraries::{HostLibraries, Library};
+use crate::format::elf::{Contents, Elf};
+use crate::format::tree::Kind;
+use crate::report::{Message, message};
+use crate::sys::file::open_regular;
+
+pub trait Files {
+    /// What a path leads to, if anything.
+    fn kind(&self, path: &Path) -> Option<Kind>;
+
+    /// The same path, absolute and free of links.
+    fn resolve(&self, path: &Path) -> Result<PathBuf, Message>;
+
+    /// By its path, or as the host's loader would find it after looking in `first`.
+    fn library(&self, name: &OsStr, first: &[PathBuf]) -> Option<Library>;
+
+    /// The symbol versions that a library asks of its dependencies, such as `GLIBC_2.34`.
+    fn needed_versions(&self, library: &Library) -> Vec<String>;
+}
+
+impl Files for HostLibraries {
+    fn kind(&self, path: &Path) -> Option<Kind> {
+        Kind::of_mode(path.metadata().ok()?.mode())
+    }
+
+    /// This also wakes an automounter.
+    fn resolve(&self, path: &Path) -> Result<PathBuf, Message> {
+        let shown = path.display();
+        path.canonicalize().map_err(|error| match error.kind() {
+            ErrorKind::NotFound => {
+                message!("{shown} does not exist on this node").hint("create it, or correct the path")
+            }
+            ErrorKind::PermissionDenied => {
+                message!("you may not enter a folder above {shown}").hint("ask its owner for access")
+            }
+            _ => message!("{shown}").because(error),
+        })
+    }
+
+    fn library(&self, name: &OsStr, first: &[PathBuf]) -> Option<Library> {
+        if Path::new(name).is_absolute() { Library::open(name.into()) } else { self.find(name, first) }
+    }
+
+    fn needed_versions(&self, library: &Library) -> Vec<String> {
+        let read = || {
+            let (file, _) = open_regular(&library.path).ok()?;
+            Elf::open(Contents::of_file(&file).ok()?).ok()??.needed_versions().ok()
+        };
+        read().unwrap_or_default()
+    }
+}

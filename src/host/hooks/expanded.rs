@@ -1,0 +1,101 @@
+//! The hooks that apply to a launch, with their variables filled in and their wildcards matched.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::{Bind, Circumstances, Hook, Pattern, State};
+use crate::host::allocation::Variables;
+use crate::report::Message;
+use crate::request::launch::Request;
+use crate::request::settings::Settings;
+
+/// The fields are those of a [`Hook`].
+#[derive(Clone, Debug, Default)]
+pub struct Expanded {
+    pub name: String,
+    /// Where it is defined, and why it applies.
+    pub explanation: String,
+    pub devices: Vec<PathBuf>,
+    /// Sources, targets, and whether they are read-only.
+    pub binds: Vec<(PathBuf, PathBuf, bool)>,
+    pub libraries: Vec<OsString>,
+    /// If the image has a library of this name, none comes from the host.
+    pub preferred: Option<OsString>,
+    pub library_files: Vec<PathBuf>,
+    pub path: Vec<PathBuf>,
+    pub keep: Vec<String>,
+    pub pin: Vec<(OsString, OsString)>,
+    pub variables: Vec<(OsString, OsString)>,
+}
+
+/// A broken hook gives a warning, unless it was asked for.
+pub fn of_launch(request: &Request, settings: &Settings) -> Result<Vec<Result<Expanded, Message>>> {
+    let (gpu, variables, command) = (&request.gpu, &super::variables(), request.action.command());
+    let (enabled, disabled) = (&gpu.hooks, &gpu.disabled_hooks);
+    let now = Circumstances { nvidia: gpu.nvidia, rocm: gpu.rocm, variables, command, enabled, disabled };
+    let mut hooks = Vec::new();
+    for entry in super::survey(settings, &now)? {
+        let name = entry.name;
+        match entry.state {
+            State::Applies(hook, reason) => {
+                let origin = entry.file.map_or_else(|| "built in".into(), |file| file.display().to_string());
+                let explanation = format!("hook {name} ({origin}): applied because {reason}");
+                hooks.push(Ok(Expanded { name, explanation, ..expand(&hook, variables) }));
+            }
+            State::Broken(error) if enabled.contains(&name) => return Err(error),
+            State::Broken(error) => {
+                hooks.push(Err(
+                    Message::from(error).hint(format!("the job runs without the hook {name}; correct the file"))
+                ));
+            }
+            State::Idle(_) | State::Disabled => {}
+        }
+    }
+    Ok(hooks)
+}
+
+fn expand(hook: &Hook, variables: &Variables) -> Expanded {
+    let all = |patterns: &[Pattern]| patterns.iter().flat_map(|pattern| pattern.matches(variables)).collect();
+    let library = |pattern: &Pattern| match pattern.expand(variables) {
+        Some(name) if !Path::new(&name).is_absolute() => vec![name],
+        _ => newest_first(pattern, variables).into_iter().map(OsString::from).collect(),
+    };
+    let first = hook.libraries.first().filter(|_| hook.prefer_image).and_then(|pattern| pattern.expand(variables));
+    Expanded {
+        devices: all(&hook.devices),
+        binds: hook.binds.iter().flat_map(|bind| binds(bind, variables)).collect(),
+        libraries: hook.libraries.iter().flat_map(library).collect(),
+        preferred: first.and_then(|first| Some(Path::new(&first).file_name()?.into())),
+        library_files: all(&hook.library_files),
+        path: hook.path.iter().flat_map(|pattern| newest_first(pattern, variables)).collect(),
+        keep: hook.keep.clone(),
+        pin: hook.pin.iter().filter_map(|name| Some((name.into(), variables.get(name)?.into()))).collect(),
+        variables: hook.variables.iter().filter_map(|(name, it)| Some((name.into(), it.expand(variables)?))).collect(),
+        ..Expanded::default()
+    }
+}
+
+fn binds(bind: &Bind, variables: &Variables) -> Vec<(PathBuf, PathBuf, bool)> {
+    let (source, target, is_read_only) = match bind {
+        Bind::InPlace(source) => (source, None, false),
+        Bind::Table { source, target, read_only } => (source, target.as_ref(), *read_only),
+    };
+    let with_target = |source: PathBuf| match target {
+        Some(target) => Some((source, target.expand(variables)?.into(), is_read_only)),
+        None => Some((source.clone(), source, is_read_only)),
+    };
+    source.matches(variables).into_iter().filter_map(with_target).collect()
+}
+
+fn newest_first(pattern: &Pattern, variables: &Variables) -> Vec<PathBuf> {
+    let mut paths = pattern.matches(variables);
+    paths.sort_by_cached_key(|path| std::cmp::Reverse(numbers_in(path.as_os_str())));
+    paths
+}
+
+/// What versions are ordered by: 1.9 comes before 1.15.
+pub fn numbers_in(text: &OsStr) -> Vec<u64> {
+    text.to_string_lossy().split(|character: char| !character.is_ascii_digit()).flat_map(str::parse).collect()
+}

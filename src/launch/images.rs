@@ -1,0 +1,39 @@
+//! Opens every file system that a launch names.
+
+use anyhow::{Context, Result};
+use nix::unistd::{AccessFlags, access};
+
+use crate::image::Volume;
+use crate::plan::layers::{Data, Images, Overlay};
+use crate::pull;
+use crate::report::Message;
+use crate::request::bind::Bind;
+use crate::request::launch::{OverlayRequest, Request};
+use crate::request::settings::Settings;
+use crate::serve::Reader;
+
+/// Also gives the reader behind the image's tree, if the server can go on with it.
+pub fn open(request: &Request, settings: &Settings) -> Result<(Images, Option<Reader>)> {
+    // The image comes last, since it may have to be pulled.
+    let overlays: Vec<Overlay> = request.layers.overlays.iter().map(overlay).collect::<Result<_>>()?;
+    let data = request.files.binds.iter().filter(|bind| bind.is_image());
+    let data = data.map(|bind| open_data(bind).with_context(|| format!("cannot bind {}", bind.source.display())));
+    let data = data.collect::<Result<_>>()?;
+    let mut image = pull::open(&request.image, &request.fetch, settings)?;
+    crate::sys::memory::keep_freed();
+    let (reader, embedded) = (Reader::of_root(&image, &settings.speed), image.overlays.clone());
+    image.require_native_architecture()?;
+    overlays.iter().try_for_each(|overlay| image.stack(&overlay.volumes))?;
+    Ok((Images { image, embedded, overlays, data }, reader))
+}
+
+fn overlay(request: &OverlayRequest) -> Result<Overlay> {
+    let volumes = Volume::open_overlay(&request.path).context("bad overlay")?;
+    Ok(Overlay { volumes, refusal: access(&request.path, AccessFlags::W_OK).err().map(Message::from) })
+}
+
+fn open_data(bind: &Bind) -> Result<Data> {
+    let volume = Volume::open_data(&bind.source.canonicalize()?, bind.object)?;
+    let may_write = access(&volume.path, AccessFlags::W_OK).is_ok();
+    Ok(Data { tree: volume.tree()?, identity: volume.identity(), may_write, volume })
+}

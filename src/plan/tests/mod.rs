@@ -1,0 +1,100 @@
+//! The plan's rules as tables, on a made-up node. None of this needs root, a GPU or a mount.
+
+mod gpus;
+mod mounts;
+mod variables;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::Plan;
+use super::gpu::Gpus;
+use super::layers::Images;
+use crate::cuda::launch_check::Decision;
+use crate::format::tree::Kind;
+use crate::host::allocation::Variables;
+use crate::host::libraries::Library;
+use crate::host::{Account, Files, Node};
+use crate::image::Image;
+use crate::report::{Message, message};
+use crate::request::launch::Request;
+use crate::request::options::{Given, Options};
+use crate::request::{Action, Persona, flags};
+
+/// `/link` leads to `/data`.
+struct Host;
+
+const DIRECTORIES: &str = "/ /dev /proc /sys /tmp /var/tmp /home/me /home/me/code /data /data/sub /project /work /usr";
+const FILES: &str = "/etc/hosts /dev/null";
+
+impl Files for Host {
+    fn kind(&self, path: &Path) -> Option<Kind> {
+        let is_among = |list: &str| list.split(' ').any(|known| path == Path::new(known));
+        is_among(DIRECTORIES).then_some(Kind::Directory).or(is_among(FILES).then_some(Kind::File))
+    }
+
+    fn resolve(&self, path: &Path) -> Result<PathBuf, Message> {
+        let real =
+            path.strip_prefix("/link").map_or(path.to_owned(), |rest| Path::new("/data").iter().chain(rest).collect());
+        self.kind(&real).map(|_| real).ok_or_else(|| message!("{} does not exist", path.display()))
+    }
+
+    fn library(&self, _: &OsStr, _: &[PathBuf]) -> Option<Library> {
+        None
+    }
+
+    fn needed_versions(&self, _: &Library) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// `variables` are written as for [`Variables::from_words`].
+fn node(variables: &str) -> Node {
+    Node {
+        account: Account { uid: 7, gid: 7, name: "me".into(), home: Some("/home/me".into()), ..Account::default() },
+        variables: Variables::from_words(variables),
+        current: vec!["/project".into()],
+        terminal: None,
+        may_mount: false,
+        has_fuse: true,
+        group: None,
+        binds: Vec::new(),
+        libraries: Vec::new(),
+        nvidia: None,
+        hooks: Vec::new(),
+        files: Box::new(Host),
+    }
+}
+
+/// From `--switch --flag=value`.
+fn request(persona: Persona, words: &str) -> Request {
+    let mut given = Given::new();
+    for word in words.split_whitespace() {
+        let (name, value) = word[2..].split_once('=').unwrap_or((&word[2..], "true"));
+        given.entry(flags::all().find(|flag| flag.name == name).unwrap().name).or_default().push(value.into());
+    }
+    let options = Options::merge(given, Given::new()).unwrap();
+    Request::resolve(persona, "image".into(), Action::Exec(vec!["true".into()]), &options, Default::default()).unwrap()
+}
+
+/// For an image that has `/etc`, `/opt`, `/home/me` and a link from `/srv` to `/opt`.
+fn try_plan(words: &str, node: &Node, gpus: Option<&Gpus>, check: &Decision) -> Result<Plan> {
+    let root = tempfile::tempdir().unwrap();
+    for folder in ["etc", "opt", "home/me"] {
+        std::fs::create_dir_all(root.path().join(folder)).unwrap();
+    }
+    std::os::unix::fs::symlink("/opt", root.path().join("srv")).unwrap();
+    let image = Image::open(root.path()).unwrap();
+    let images = Images { image, embedded: Vec::new(), overlays: Vec::new(), data: Vec::new() };
+    Plan::new(&request(Persona::Gpurun, words), &images, node, gpus, check)
+}
+
+fn plan(words: &str, node: &Node) -> Plan {
+    try_plan(words, node, None, &Decision::default()).unwrap()
+}
+
+fn notices(plan: &Plan) -> String {
+    plan.notices.iter().map(|(_, notice)| notice.text.as_str()).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,112 @@
+//! What a launch asks of GPUs, host libraries and hooks.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::options::Options;
+use super::{Action, Persona};
+use crate::report::message;
+
+#[derive(Clone, Debug)]
+pub struct GpuRequest {
+    pub persona: Persona,
+    pub nvidia: bool,
+    pub rocm: bool,
+    pub selection: Option<Selection>,
+    pub one_per_rank: bool,
+    pub cuda_check: CudaCheck,
+    /// `--containlibs`.
+    pub libraries: Vec<PathBuf>,
+    /// `--hook`: applied whatever their conditions.
+    pub hooks: Vec<String>,
+    /// `--no-hook`; `all` names every hook.
+    pub disabled_hooks: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CudaCheck {
+    Enforce,
+    Warn,
+    Off,
+}
+
+/// The value of `--gpus`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selection {
+    All,
+    None,
+    These(Vec<String>),
+    Idle(usize),
+}
+
+impl Selection {
+    fn parse(text: &str) -> Result<Selection> {
+        let is_gpu =
+            |item: &String| item.parse::<usize>().is_ok() || item.starts_with("GPU-") || item.starts_with("MIG-");
+        let items: Vec<String> = text.split(',').map(|item| item.trim().to_owned()).collect();
+        let selection = match text.trim().to_ascii_lowercase().as_str() {
+            "all" => Some(Selection::All),
+            "none" => Some(Selection::None),
+            "auto" => Some(Selection::Idle(1)),
+            other => match other.strip_prefix("auto:") {
+                Some(count) => count.parse().ok().filter(|&count| count > 0).map(Selection::Idle),
+                None => items.iter().all(is_gpu).then_some(Selection::These(items)),
+            },
+        };
+        selection.ok_or_else(|| {
+            message!("--gpus {text} is not a choice of GPUs")
+                .hint("give all, none, auto, auto:N, or a list such as 0,2")
+                .into()
+        })
+    }
+}
+
+impl GpuRequest {
+    pub(super) fn resolve(persona: Persona, action: &Action, options: &Options) -> Result<GpuRequest> {
+        let is_native = persona == Persona::Gpurun;
+        let selection = options.text("gpus").as_deref().map(Selection::parse).transpose()?;
+        let one_per_rank = options.is_on("gpu-per-rank");
+        let is_implied = is_native || options.is_on("nvccli") || selection.is_some() || one_per_rank;
+        let cuda_check = match options.text("cuda-check").as_deref() {
+            None if is_native && !matches!(action, Action::Shell { .. }) => CudaCheck::Enforce,
+            Some("enforce") => CudaCheck::Enforce,
+            None | Some("warn") => CudaCheck::Warn,
+            Some("off") => CudaCheck::Off,
+            Some(other) => return Err(message!("--cuda-check takes enforce, warn or off, not {other}").usage()),
+        };
+        Ok(GpuRequest {
+            persona,
+            nvidia: options.choice("nv", "no-nv").unwrap_or(is_implied),
+            rocm: options.choice("rocm", "no-rocm").unwrap_or(false),
+            selection,
+            one_per_rank,
+            cuda_check,
+            libraries: options.items("containlibs"),
+            hooks: options.words("hook"),
+            disabled_hooks: options.words("no-hook"),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selections_parse_or_are_refused() {
+        let these = |items: &[&str]| Some(Selection::These(items.iter().map(|&item| item.into()).collect()));
+        let cases = [
+            ("all", Some(Selection::All)),
+            ("None", Some(Selection::None)),
+            ("auto", Some(Selection::Idle(1))),
+            ("auto:3", Some(Selection::Idle(3))),
+            ("0, 2", these(&["0", "2"])),
+            ("GPU-8f3a", these(&["GPU-8f3a"])),
+        ];
+        let wrong = ["", "auto:0", "auto:x", "0,", "-1", "first"].map(|text| (text, None));
+        for (text, expected) in cases.into_iter().chain(wrong) {
+            assert_eq!(Selection::parse(text).ok(), expected, "{text:?}");
+        }
+    }
+}
