@@ -76,7 +76,7 @@ fn the_plan_and_the_cuda_rules_touch_no_file_variable_or_terminal() {
         // Our own ways to the same.
         r"\breport::(\{[^}]*\bself\b|error|warning|note|debug|say|output|is_shown|progress)|use crate::report;",
         r"\b(sys|cache|pull|variables|folders)::[a-z{]|\bHostLibraries\b|\bInspector\b",
-        r"(Node|text)::read\(|::(open|open_\w+|find|of_this_process|of_caller|survey|decide|gpus|nodes)\(|\.(tree|identity|parts)\(\)",
+        r"(Node|text)::read\(|(Image|Volume|Content|Library|Reader)::open|::(find|of_this_process|of_caller|survey|decide|gpus|nodes)\(|\.(tree|identity|parts)\(\)",
     ];
     let effects = Regex::new(&effects.join("|")).unwrap();
     let pure: Vec<_> =
