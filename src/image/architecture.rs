@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use crate::format::fields::Fields;
+pub use crate::format::oci::native;
 use crate::format::tree::{Kind, Tree};
 
 /// OCI's name, the name that Rust and QEMU use, and ELF's number for the little-endian kind.
@@ -17,14 +18,6 @@ const KNOWN: [(&str, &str, u16); 8] = [
     // Big-endian: ELF's 22, read the other way round.
     ("s390x", "s390x", 22 << 8),
 ];
-
-/// This program's own architecture.
-pub fn native() -> &'static str {
-    match std::env::consts::ARCH {
-        "powerpc64" => "ppc64le",
-        name => KNOWN.iter().find(|known| known.1 == name).map_or(name, |known| known.0),
-    }
-}
 
 /// The architecture of the tree's shell, or of another program that most images have.
 pub fn of_programs(tree: &dyn Tree) -> Option<&'static str> {

@@ -15,11 +15,11 @@ use super::Fetch;
 use super::convert::{self, Conversion, Provenance};
 use super::layers::stream::{self, Codec};
 use super::layers::{self, Layer, tarball};
-use super::oci::{self, Configuration, MAX_DOCUMENT_SIZE, MAX_LAYERS, Platform};
 use super::paths::split_name;
 use super::reference::Reference;
 use crate::cache::atomic_file::AtomicFile;
 use crate::format::digest;
+use crate::format::oci::{self, Configuration, MAX_DOCUMENT_SIZE, MAX_LAYERS, Platform};
 use crate::format::region::{Region, RegionReader};
 use crate::report::{Message, message};
 

@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 use anyhow::Result;
 
 use super::credentials::{self, Credential};
-use super::oci::Platform;
 use crate::cache::atomic_file::AtomicFile;
 use crate::cache::images::Cache;
+use crate::format::oci::Platform;
 use crate::report::{self, message};
 use crate::request::settings::Settings;
 use crate::request::{FetchRequest, variables};

@@ -10,7 +10,6 @@ mod converted;
 pub mod credentials;
 mod fetch;
 pub mod layers;
-mod oci;
 mod output;
 mod paths;
 pub mod reference;

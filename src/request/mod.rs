@@ -1,6 +1,7 @@
 //! What the user asked for: flags, variables and configuration, merged and checked.
 
 pub mod bind;
+pub mod fetch;
 pub mod flags;
 pub mod gpu;
 pub mod launch;
@@ -12,6 +13,7 @@ pub mod variables;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+pub use self::fetch::FetchRequest;
 pub use self::gpu::{CudaCheck, GpuRequest};
 
 /// The name under which gpurun was started.
@@ -79,34 +81,4 @@ pub struct EnvironmentRequest {
     pub no_eval: bool,
     pub overrides: overrides::Overrides,
     pub app: Option<String>,
-}
-
-/// How to reach registries. These are the flags alone: `store` reads their variables.
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(about = None, long_about = None, next_help_heading = "Registries")]
-pub struct FetchRequest {
-    /// Use plain HTTP for the registry
-    #[arg(long, alias = "nohttps")]
-    pub no_https: bool,
-    /// Neither read nor fill the image cache
-    #[arg(long)]
-    pub disable_cache: bool,
-    /// Take this architecture from a multi-platform image
-    #[arg(long, value_name = "ARCH")]
-    pub arch: Option<String>,
-    /// Read registry credentials from this Docker-style file
-    #[arg(long, value_name = "FILE")]
-    pub authfile: Option<PathBuf>,
-    /// Ask for the registry's user name and password
-    #[arg(long)]
-    pub docker_login: bool,
-    /// User name for the registry
-    #[arg(long, value_name = "NAME")]
-    pub docker_username: Option<String>,
-    /// Password for the registry
-    #[arg(long, value_name = "PASSWORD")]
-    pub docker_password: Option<String>,
-    /// Put temporary files here
-    #[arg(long, value_name = "DIR")]
-    pub tmpdir: Option<PathBuf>,
 }

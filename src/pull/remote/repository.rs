@@ -11,7 +11,7 @@ use super::endpoint::Endpoint;
 use super::http::Request;
 use super::retry::{Failure, Patience};
 use crate::format::digest;
-use crate::pull::oci::MAX_DOCUMENT_SIZE;
+use crate::format::oci::MAX_DOCUMENT_SIZE;
 use crate::pull::reference::{Reference, Version, registry_name};
 use crate::pull::{Fetch, credentials};
 use crate::report::progress;

@@ -6,8 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use oci_spec::image::{Config, Descriptor, Digest, ImageIndex, ImageManifest};
 use serde::Deserialize;
 
-use crate::format::digest;
-use crate::image::architecture;
+use super::digest;
 use crate::report::{self, message};
 
 /// The largest index, manifest or configuration. Registries refuse manifests over 4 MiB.
@@ -17,7 +16,7 @@ pub const MAX_LAYERS: usize = 512;
 const MAX_NESTING: usize = 8;
 
 /// Other names that people and Docker Hub use.
-const ARCHITECTURE_ALIASES: [(&str, &str); 10] = [
+const ARCHITECTURE_ALIASES: [(&str, &str); 11] = [
     ("x86_64", "amd64"),
     ("x86-64", "amd64"),
     ("aarch64", "arm64"),
@@ -28,7 +27,20 @@ const ARCHITECTURE_ALIASES: [(&str, &str); 10] = [
     ("i386", "386"),
     ("i686", "386"),
     ("ppc64el", "ppc64le"),
+    ("loongarch64", "loong64"),
 ];
+
+fn usual_name(name: &str) -> &str {
+    ARCHITECTURE_ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1)
+}
+
+/// This program's own architecture.
+pub fn native() -> &'static str {
+    match std::env::consts::ARCH {
+        "powerpc64" => "ppc64le",
+        name => usual_name(name),
+    }
+}
 
 /// The platform to take from an image.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,10 +53,9 @@ pub struct Platform {
 impl Platform {
     /// From `--arch`: `arm64`, `aarch64`, `arm/v7` or `linux/arm64`. Without it, this node's.
     pub fn new(chosen: Option<&str>) -> Platform {
-        let text = chosen.unwrap_or(architecture::native()).trim().to_lowercase();
+        let text = chosen.unwrap_or(native()).trim().to_lowercase();
         let mut parts = text.strip_prefix("linux/").unwrap_or(&text).splitn(2, '/');
-        let name = parts.next().unwrap_or_default();
-        let name = ARCHITECTURE_ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1);
+        let name = usual_name(parts.next().unwrap_or_default());
         let (name, implied_variant) =
             name.split_once('/').map_or((name, None), |(name, variant)| (name, Some(variant)));
         let variant = parts.next().or(implied_variant).map(|variant| format!("v{}", variant.trim_start_matches('v')));
@@ -215,8 +226,7 @@ impl Configuration {
     }
 
     pub fn architecture(&self) -> Option<&str> {
-        let name = self.architecture.as_deref()?;
-        Some(ARCHITECTURE_ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1))
+        self.architecture.as_deref().map(usual_name)
     }
 
     /// The digest of each layer's tar stream, where the configuration lists them.
