@@ -12,7 +12,7 @@ use crate::report::{self, Hint, message};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
 
-/// The header as a reference that `store` takes, or `None` for an empty start.
+/// The header as a reference that `pull` takes, or `None` for an empty start.
 pub fn reference(stage: &Stage) -> Result<Option<OsString>> {
     let value = |keyword: &str| stage.header.get(keyword).map(String::as_str).filter(|value| !value.is_empty());
     let agent = value("bootstrap")
@@ -25,7 +25,8 @@ pub fn reference(stage: &Stage) -> Result<Option<OsString>> {
         scheme @ ("docker" | "oras" | "library" | "shub") => {
             let name = from()?.trim_start_matches(&format!("{scheme}:")).trim_start_matches("//");
             let pieces: Vec<&str> = [value("registry"), value("namespace"), Some(name)].into_iter().flatten().collect();
-            format!("{scheme}://{}", pieces.join("/")).into()
+            let address = OsString::from(format!("{scheme}://{}", pieces.join("/")));
+            pull::Source::parse(&address).map(|_| address)?
         }
         scheme @ ("docker-archive" | "oci-archive" | "oci" | "docker-daemon") => format!("{scheme}:{}", from()?).into(),
         "debootstrap" | "yum" | "dnf" | "zypper" | "arch" | "busybox" | "buildkit" => bail!(

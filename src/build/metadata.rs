@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::parse::{Stage, is_blank};
@@ -19,7 +20,13 @@ const SCHEMA: &str = "org.label-schema";
 
 pub type Labels = BTreeMap<String, Value>;
 
-pub fn write(stage: &Stage, definition: &str, sandbox: &Sandbox, overwrites_labels: bool) -> Result<()> {
+pub fn write(
+    stage: &Stage,
+    definition: &str,
+    sandbox: &Sandbox,
+    overwrites_labels: bool,
+    date: Option<Timestamp>,
+) -> Result<()> {
     for name in ["runscript", "startscript", "test"] {
         if let Some(body) = stage.body(name, None) {
             sandbox.write(&format!("/.singularity.d/{name}"), 0o755, script(&body, &stage.words(name)))?;
@@ -38,7 +45,7 @@ pub fn write(stage: &Stage, definition: &str, sandbox: &Sandbox, overwrites_labe
         sandbox.write(&names.find(|name| !sandbox.exists(name)).unwrap_or_default(), 0o644, earlier)?;
     }
     sandbox.write(DEFINITION, 0o644, definition)?;
-    write_labels(LABELS, &image_labels(stage, sandbox, overwrites_labels)?, sandbox)
+    write_labels(LABELS, &image_labels(stage, sandbox, overwrites_labels, date)?, sandbox)
 }
 
 /// A section as a program. Its own `#!` line or `-c SHELL` picks the interpreter.
@@ -64,7 +71,7 @@ pub fn write_labels(path: &str, labels: &Labels, sandbox: &Sandbox) -> Result<()
     sandbox.write(path, 0o644, serde_json::to_string_pretty(labels)? + "\n")
 }
 
-fn image_labels(stage: &Stage, sandbox: &Sandbox, overwrites: bool) -> Result<Labels> {
+fn image_labels(stage: &Stage, sandbox: &Sandbox, overwrites: bool, date: Option<Timestamp>) -> Result<Labels> {
     let mut labels: Labels =
         sandbox.read(LABELS)?.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
     let header_prefix = format!("{SCHEMA}.usage.singularity.deffile.");
@@ -75,7 +82,7 @@ fn image_labels(stage: &Stage, sandbox: &Sandbox, overwrites: bool) -> Result<La
     let mut set = |name: &str, value: &str| labels.insert(format!("{SCHEMA}.{name}"), value.into());
     set("schema-version", "1.0");
     set("build-arch", architecture::native());
-    set("build-date", &build_date()?);
+    set("build-date", &date.unwrap_or_else(Timestamp::now).strftime("%A_%-d_%B_%Y_%-H:%-M:%-S_UTC").to_string());
     set("usage.gpurun.version", env!("CARGO_PKG_VERSION"));
     if sandbox.exists(HELP) {
         set("usage", HELP);
@@ -92,15 +99,4 @@ fn image_labels(stage: &Stage, sandbox: &Sandbox, overwrites: bool) -> Result<La
         }
     }
     Ok(labels)
-}
-
-fn build_date() -> Result<String> {
-    let time = match std::env::var("SOURCE_DATE_EPOCH").ok().filter(|seconds| !seconds.is_empty()) {
-        Some(seconds) => seconds.parse().ok().and_then(|seconds| jiff::Timestamp::from_second(seconds).ok()),
-        None => Some(jiff::Timestamp::now()),
-    };
-    Ok(time
-        .context("SOURCE_DATE_EPOCH is not a number of seconds")?
-        .strftime("%A_%-d_%B_%Y_%-H:%-M:%-S_UTC")
-        .to_string())
 }

@@ -1,6 +1,6 @@
 //! Builds images from definition files, with no privilege and no subordinate ids.
 //!
-//! Each stage is a sandbox in a temporary folder. `store` fills it and packs the last one; `%post` and `%test` run in
+//! Each stage is a sandbox in a temporary folder. `pull` fills it and packs the last one; `%post` and `%test` run in
 //! it through gpurun itself.
 
 mod apps;
@@ -10,13 +10,13 @@ mod files;
 mod metadata;
 pub mod overlay;
 pub mod parse;
+mod request;
 mod sandbox;
 mod scripts;
 mod workspace;
 
-use std::ffi::OsString;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
@@ -25,57 +25,13 @@ use crate::pull::{self, Output};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
 use parse::{Definition, Stage};
+pub use request::{Arguments, Request};
 use sandbox::Sandbox;
 use workspace::{Workspace, as_owner};
 
 use crate::report::{self, message};
 
 const MAX_SIZE: u64 = 16 << 20;
-
-#[derive(Debug, Default, clap::Args)]
-#[group(id = "definition")]
-#[command(about = None, long_about = None, next_help_heading = "Definition files")]
-pub struct Arguments {
-    /// Give {{ NAME }} this value
-    #[arg(long, value_name = "NAME=VALUE")]
-    build_arg: Vec<String>,
-    /// Read such values from a file, one on each line
-    #[arg(long, value_name = "FILE")]
-    build_arg_file: Option<PathBuf>,
-    /// Only warn about a value that the definition does not use
-    #[arg(long)]
-    warn_unused_build_args: bool,
-    /// Do not run %test
-    #[arg(short = 'T', long)]
-    notest: bool,
-    /// Bind a host path while %post and %test run
-    #[arg(short = 'B', long, value_name = "SOURCE[:TARGET[:ro]]")]
-    bind: Vec<OsString>,
-    /// The same in Docker's syntax
-    #[arg(long, value_name = "SPEC")]
-    mount: Vec<OsString>,
-    /// Let %post and %test use NVIDIA GPUs
-    #[arg(long, alias = "nvccli")]
-    nv: bool,
-    /// Let %post and %test use AMD GPUs
-    #[arg(long)]
-    rocm: bool,
-    /// Let %test write to the image, and discard what it writes
-    #[arg(long)]
-    writable_tmpfs: bool,
-    /// Apply the definition to an existing sandbox, without its bootstrap
-    #[arg(short, long)]
-    update: bool,
-    /// Apply only these sections
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = ["all", "none", "pre", "setup", "files", "post", "environment", "runscript", "startscript", "test", "labels", "help"])]
-    section: Vec<String>,
-    /// Keep the unfinished tree if the build fails
-    #[arg(long)]
-    no_cleanup: bool,
-    /// Accepted for Singularity's sake: a build always looks like root from inside
-    #[arg(short, long, overrides_with = "fakeroot", aliases = ["userns", "ignore-subuid", "ignore-fakeroot-command", "ignore-userns"])]
-    fakeroot: bool,
-}
 
 /// Whether `build` was given a text file, which no image or archive is.
 pub fn is_definition(source: &Path) -> bool {
@@ -90,14 +46,8 @@ pub fn is_definition(source: &Path) -> bool {
     is_read && !start.is_empty() && is_text && !is_foreign
 }
 
-pub fn build(
-    file: &Path,
-    arguments: &Arguments,
-    output: &Output,
-    fetch: &FetchRequest,
-    settings: &Settings,
-) -> Result<()> {
-    let mut definition = read(file, arguments)?;
+pub fn build(file: &Path, request: &Request, output: &Output, fetch: &FetchRequest, settings: &Settings) -> Result<()> {
+    let (arguments, mut definition) = (&request.arguments, read(file, request)?);
     if !arguments.section.is_empty() && !arguments.section.iter().any(|name| name == "all") {
         for stage in &mut definition.stages {
             stage.sections.retain(|section| arguments.section.iter().any(|name| name == section.name));
@@ -113,8 +63,14 @@ pub fn build(
     } else {
         output.check()?;
     }
-    let workspace = Workspace::create(fetch, arguments.no_cleanup)?;
-    let builder = Builder { file, definition: &definition, arguments, overwrites_labels: output.overwrite };
+    // Any script that runs before the first %post may still create a bind's source.
+    if definition.stages.first().is_some_and(|first| first.has("post") && !first.has("pre") && !first.has("setup")) {
+        for source in request.binds.iter().map(|bind| &bind.source) {
+            source.metadata().with_context(|| format!("cannot bind {}", source.display()))?;
+        }
+    }
+    let workspace = Workspace::create(&fetch.temporary_folder(), arguments.no_cleanup)?;
+    let builder = Builder { file, definition: &definition, request, overwrites_labels: output.overwrite };
     let mut sandboxes = Vec::new();
     for (index, stage) in definition.stages.iter().enumerate() {
         let is_in_place = is_updating && index + 1 == definition.stages.len();
@@ -152,9 +108,9 @@ fn read_text(file: &Path) -> Result<String> {
     })
 }
 
-fn read(file: &Path, arguments: &Arguments) -> Result<Definition> {
-    let given = build_arguments::given(arguments)?;
-    let definition = parse::parse(&read_text(file)?, &given).with_context(|| file.display().to_string())?;
+fn read(file: &Path, request: &Request) -> Result<Definition> {
+    let (given, arguments) = (&request.values, &request.arguments);
+    let definition = parse::parse(&read_text(file)?, given).with_context(|| file.display().to_string())?;
     for name in given.keys().filter(|name| !definition.used_arguments.contains(*name)) {
         let cause = format!("{} does not use the build argument {name}", file.display());
         ensure!(
@@ -169,7 +125,7 @@ fn read(file: &Path, arguments: &Arguments) -> Result<Definition> {
 struct Builder<'a> {
     file: &'a Path,
     definition: &'a Definition,
-    arguments: &'a Arguments,
+    request: &'a Request,
     overwrites_labels: bool,
 }
 
@@ -192,8 +148,8 @@ impl Builder<'_> {
         as_owner(|| apps::create(stage, sandbox).and_then(|()| copy(true)))?;
         scripts::on_host(stage, "setup", sandbox, workspace).map_err(|error| self.at(stage.line_of("setup"), error))?;
         as_owner(|| copy(false))?;
-        scripts::post(stage, sandbox, self.arguments).map_err(|error| self.at(stage.line_of("post"), error))?;
-        as_owner(|| metadata::write(stage, &self.definition.text, sandbox, self.overwrites_labels))?;
-        scripts::test(stage, sandbox, self.arguments).map_err(|error| self.at(stage.line_of("test"), error))
+        scripts::post(stage, sandbox, self.request).map_err(|error| self.at(stage.line_of("post"), error))?;
+        as_owner(|| metadata::write(stage, &self.definition.text, sandbox, self.overwrites_labels, self.request.date))?;
+        scripts::test(stage, sandbox, self.request).map_err(|error| self.at(stage.line_of("test"), error))
     }
 }

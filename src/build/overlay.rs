@@ -5,14 +5,16 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::fcntl::posix_fallocate;
 
+use crate::cache::atomic_file::{AtomicFile, Existing, folder_of};
 use crate::format::sif::read::Sif;
 use crate::format::sif::{ALIGNMENT, DESCRIPTOR_SIZE, Descriptor, Header, Partition, file_system, kind, role};
 use crate::host::find_system_program;
 use crate::image::content::Content;
 use crate::report::{Hint, message};
+use crate::request::settings::folders;
 
 /// Apptainer's least size.
 pub const MIN_MEBIBYTES: u64 = 64;
@@ -36,6 +38,10 @@ impl NewOverlay {
             message!("an overlay cannot have {} MiB", self.mebibytes)
                 .hint(format!("give --size a number of MiB from {MIN_MEBIBYTES} to {MAX_MEBIBYTES}"))
         );
+        for directory in &self.directories {
+            let leads_up = directory.components().any(|component| component == Component::ParentDir);
+            ensure!(!leads_up, "--create-dir {} holds `..`", directory.display());
+        }
         let created = match Content::open(path) {
             Ok(Content::Sif(file)) => self.embed(path, &file.sif),
             _ if path.symlink_metadata().is_ok() => {
@@ -54,14 +60,9 @@ impl NewOverlay {
     }
 
     fn write_file(&self, path: &Path) -> Result<()> {
-        let absolute = std::path::absolute(path)?;
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(".gpurun-overlay-").permissions(PermissionsExt::from_mode(0o666));
-        let partial =
-            builder.tempfile_in(absolute.parent().unwrap_or(&absolute)).map_err(|error| anyhow!(error.kind()))?;
-        self.format(partial.as_file(), 0)?;
-        partial.persist_noclobber(path).map_err(|failure| failure.error)?;
-        Ok(())
+        let partial = AtomicFile::create(folder_of(path), 0o666)?;
+        self.format(&partial.file, 0)?;
+        partial.publish(path, Existing::Refuse)
     }
 
     fn embed(&self, path: &Path, sif: &Sif) -> Result<()> {
@@ -136,7 +137,7 @@ impl NewOverlay {
     }
 
     fn layout(&self) -> Result<tempfile::TempDir> {
-        let layout = tempfile::tempdir().context("cannot create a temporary directory")?;
+        let layout = tempfile::tempdir_in(folders::temporary()).context("cannot create a temporary directory")?;
         let create =
             |path: &Path| fs::create_dir_all(path).and(fs::set_permissions(path, PermissionsExt::from_mode(0o755)));
         let upper = layout.path().join("upper");
@@ -144,10 +145,8 @@ impl NewOverlay {
         for directory in &self.directories {
             let mut path = upper.clone();
             for component in directory.components() {
-                match component {
-                    Component::Normal(name) => path.push(name),
-                    Component::ParentDir => bail!("--create-dir {} holds `..`", directory.display()),
-                    _ => {}
+                if let Component::Normal(name) = component {
+                    path.push(name);
                 }
                 create(&path).with_context(|| format!("cannot create {}", directory.display()))?;
             }

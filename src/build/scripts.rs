@@ -15,7 +15,7 @@ use super::metadata::POST_LABELS;
 use super::parse::Stage;
 use super::sandbox::Sandbox;
 use super::workspace::{Workspace, as_owner};
-use super::{Arguments, apps};
+use super::{Request, apps};
 use crate::report::{self, Message, message};
 use crate::request::{flags, variables};
 use crate::sys::{namespace, process, root};
@@ -66,7 +66,7 @@ pub fn on_host(stage: &Stage, section: &str, sandbox: &Sandbox, workspace: &Work
     run(section, command, true)
 }
 
-pub fn post(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<()> {
+pub fn post(stage: &Stage, sandbox: &Sandbox, request: &Request) -> Result<()> {
     let script = stage.body("post", None).unwrap_or_default() + &apps::installation(stage);
     if script.is_empty() {
         return Ok(());
@@ -84,7 +84,7 @@ pub fn post(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<(
     {
         report::warning(message!("%post sees the host's /tmp, which hides {}", copy.source).hint("copy it to /opt"));
     }
-    let launch = Launch::new(sandbox, arguments)?;
+    let launch = Launch { sandbox, additions: &request.additions };
     let mount_points = launch.missing_mount_points()?;
     as_owner(|| {
         sandbox.write(POST_SCRIPT, 0o755, script)?;
@@ -104,12 +104,12 @@ pub fn post(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<(
     }))
 }
 
-pub fn test(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<()> {
-    if arguments.notest || variables::switch("NOTEST")? == Some(true) || stage.body("test", None).is_none() {
+pub fn test(stage: &Stage, sandbox: &Sandbox, request: &Request) -> Result<()> {
+    if request.skips_test || stage.body("test", None).is_none() {
         return Ok(());
     }
-    let options: &[&str] = if arguments.writable_tmpfs { &["--writable-tmpfs"] } else { &[] };
-    let outcome = run("test", Launch::new(sandbox, arguments)?.command("test", options), false);
+    let options: &[&str] = if request.arguments.writable_tmpfs { &["--writable-tmpfs"] } else { &[] };
+    let outcome = run("test", Launch { sandbox, additions: &request.additions }.command("test", options), false);
     outcome.map_err(|error| Message::from(error).hint("--notest builds the image anyway").into())
 }
 
@@ -117,22 +117,10 @@ pub fn test(stage: &Stage, sandbox: &Sandbox, arguments: &Arguments) -> Result<(
 struct Launch<'a> {
     sandbox: &'a Sandbox,
     /// The options that bring more of the host in.
-    additions: Vec<OsString>,
+    additions: &'a [OsString],
 }
 
-impl<'a> Launch<'a> {
-    fn new(sandbox: &'a Sandbox, arguments: &Arguments) -> Result<Launch<'a>> {
-        let mut additions = Vec::new();
-        for (option, is_given, variable) in [("--nv", arguments.nv, "NV"), ("--rocm", arguments.rocm, "ROCM")] {
-            additions.extend((is_given || variables::switch(variable)? == Some(true)).then(|| option.into()));
-        }
-        let binds = arguments.bind.iter().cloned().chain(["BIND", "BINDPATH"].into_iter().filter_map(variables::value));
-        additions.extend(binds.flat_map(|bind| ["--bind".into(), bind]));
-        let mounts = arguments.mount.iter().cloned().chain(variables::value("MOUNT"));
-        additions.extend(mounts.flat_map(|mount| ["--mount".into(), mount]));
-        Ok(Launch { sandbox, additions })
-    }
-
+impl Launch<'_> {
     fn command(&self, verb: &str, options: &[&str]) -> Command {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("gpurun").args([
@@ -143,7 +131,7 @@ impl<'a> Launch<'a> {
             "--cuda-check=off",
             "--cwd=/",
         ]);
-        command.args(["--no-mount=home,cwd,bind-paths"]).args(options).args(&self.additions);
+        command.args(["--no-mount=home,cwd,bind-paths"]).args(options).args(self.additions);
         command.args((!self.additions.contains(&"--nv".into())).then_some("--no-nv"));
         command.args(Path::new("/etc/hosts").exists().then_some("--bind=/etc/hosts:/etc/hosts:ro"));
         // What the user set for running jobs, such as an overlay, must not shape the image.

@@ -3,13 +3,12 @@
 use std::io::{PipeWriter, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, umask};
 
 use crate::report::{self, message};
-use crate::request::{FetchRequest, variables};
 use crate::sys::detach::detach;
 use crate::sys::file::remove_tree;
 use crate::sys::{child, namespace, process};
@@ -22,9 +21,8 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn create(fetch: &FetchRequest, is_kept_on_failure: bool) -> Result<Workspace> {
-        let parent = fetch.tmpdir.clone().or_else(|| variables::value("TMPDIR").map(PathBuf::from));
-        let parent = std::path::absolute(parent.unwrap_or_else(std::env::temp_dir))?;
+    pub fn create(parent: &Path, is_kept_on_failure: bool) -> Result<Workspace> {
+        let parent = std::path::absolute(parent)?;
         let folder = tempfile::Builder::new()
             .prefix("gpurun-build-")
             .permissions(PermissionsExt::from_mode(0o700))

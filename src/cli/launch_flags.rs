@@ -8,6 +8,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use crate::report::message;
+use crate::request::fetch::FetchFlags;
 use crate::request::flags::{self, Flag, Support, Takes};
 use crate::request::options::Given;
 use crate::request::settings::Settings;
@@ -66,7 +67,7 @@ pub fn add(mut command: Command, switches: Switches, scope: Scope) -> Command {
         command = command.args(offered.map(|flag| argument(flag, switches).help_heading(heading)));
     }
     let about = command.get_about().cloned().unwrap_or_default();
-    FetchRequest::augment_args(command).about(about)
+    FetchFlags::augment_args(command).about(about)
 }
 
 fn alias(flag: &Flag) -> Option<&'static str> {
@@ -125,8 +126,8 @@ pub fn fetch(levels: &[&ArgMatches]) -> Result<FetchRequest> {
     let level = levels
         .iter()
         .rev()
-        .find(|level| typed_ids(level).any(|id| Some(id.to_owned().into()) == FetchRequest::group_id()));
-    Ok(level.map(|level| FetchRequest::from_arg_matches(level)).transpose()?.unwrap_or_default())
+        .find(|level| typed_ids(level).any(|id| Some(id.to_owned().into()) == FetchFlags::group_id()));
+    level.map(|level| FetchFlags::from_arg_matches(level)).transpose()?.unwrap_or_default().resolve()
 }
 
 /// The configuration's `options`.

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use oci_spec::image::{Config, Descriptor, Digest, ImageIndex, ImageManifest};
+use oci_spec::image::{Arch, Config, Descriptor, Digest, ImageIndex, ImageManifest};
 use serde::Deserialize;
 
 use super::digest;
@@ -50,6 +50,12 @@ pub struct Platform {
     pub is_chosen: bool,
 }
 
+impl Default for Platform {
+    fn default() -> Platform {
+        Platform::new(None)
+    }
+}
+
 impl Platform {
     /// From `--arch`: `arm64`, `aarch64`, `arm/v7` or `linux/arm64`. Without it, this node's.
     pub fn new(chosen: Option<&str>) -> Platform {
@@ -60,6 +66,12 @@ impl Platform {
             name.split_once('/').map_or((name, None), |(name, variant)| (name, Some(variant)));
         let variant = parts.next().or(implied_variant).map(|variant| format!("v{}", variant.trim_start_matches('v')));
         Platform { architecture: name.to_owned(), variant, is_chosen: chosen.is_some() }
+    }
+
+    /// Whether an index could have it: OCI takes its architectures from Go.
+    pub fn is_known(&self) -> bool {
+        let is_variant = |text: &String| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'.');
+        !matches!(Arch::from(self.architecture.as_str()), Arch::Other(_)) && self.variant.iter().all(is_variant)
     }
 
     /// How well an index's entry fits, lower being better.

@@ -61,9 +61,9 @@ impl Archive {
     pub fn convert(&self, fetch: &Fetch, target: &AtomicFile, conversion: Conversion) -> Result<()> {
         let members = Members::open(&self.path, fetch)?;
         let has_index = members.has(INDEX);
-        let wants_index = self.prefers_oci || fetch.platform.is_chosen || !members.has(DOCKER_MANIFEST);
+        let wants_index = self.prefers_oci || fetch.request.platform.is_chosen || !members.has(DOCKER_MANIFEST);
         let (bootstrap, (config, blobs)) = if has_index && wants_index {
-            ("oci", self.read_index(&members, &fetch.platform)?)
+            ("oci", self.read_index(&members, &fetch.request.platform)?)
         } else if members.has(DOCKER_MANIFEST) {
             ("docker-archive", self.read_docker_manifest(&members)?)
         } else {
@@ -74,7 +74,7 @@ impl Archive {
         };
         let config = members.document(&config)?;
         let configuration = Configuration::parse(&config)?;
-        fetch.platform.check(&configuration)?;
+        fetch.request.platform.check(&configuration)?;
         let mut layers = Vec::new();
         for (blob, content_digest) in blobs.iter().zip(configuration.content_digests(blobs.len())?) {
             let (name, size) = (format!("layer {}", blob.0), members.region(&blob.0)?.length);

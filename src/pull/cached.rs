@@ -31,7 +31,7 @@ pub struct Cached<'a> {
 impl<'a> Cached<'a> {
     /// `None` if there is no cache.
     pub fn find(source: &'a Source, fetch: &'a Fetch) -> Option<Cached<'a>> {
-        let key = [source.key(), format!("\0{}", fetch.platform).into()].concat();
+        let key = [source.key(), format!("\0{}", fetch.request.platform).into()].concat();
         Some(Cached { entry: fetch.cache()?.entry(&key), source, fetch })
     }
 
@@ -124,8 +124,8 @@ impl<'a> Cached<'a> {
             Source::Web(_) => "net",
             _ => "oci",
         };
-        let source = if self.fetch.platform.is_chosen {
-            format!("{} ({})", self.source, self.fetch.platform)
+        let source = if self.fetch.request.platform.is_chosen {
+            format!("{} ({})", self.source, self.fetch.request.platform)
         } else {
             self.source.to_string()
         };

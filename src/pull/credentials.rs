@@ -5,7 +5,7 @@
 use std::io::{self, BufRead, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use docker_credential::{CredentialRetrievalError as Retrieval, DockerCredential};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
@@ -16,8 +16,8 @@ use crate::cache::atomic_file;
 use crate::cache::folders::make_private;
 use crate::format::text;
 use crate::report::{self, Hint};
+use crate::request::fetch::{FetchRequest, read_logins, variable_authfile};
 use crate::request::settings::folders;
-use crate::request::{FetchRequest, variables};
 
 /// Docker files its own registry under this name.
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
@@ -50,15 +50,8 @@ fn encode(user: &str, password: &str) -> String {
 
 /// What the user gave for this run. It beats every file.
 pub fn given(request: &FetchRequest) -> Result<Option<Credential>> {
-    let find = |flag: &Option<String>, name: &str| {
-        let unprefixed = || Some((name.to_owned(), std::env::var_os(name).filter(|value| !value.is_empty())?));
-        let variable =
-            || variables::find(name).or_else(unprefixed).map(|(name, it)| (name, it.to_string_lossy().into()));
-        flag.clone().map(|value| ("the command line".to_owned(), value)).or_else(variable)
-    };
-    let mut user = find(&request.docker_username, "DOCKER_USERNAME");
-    let mut password = find(&request.docker_password, "DOCKER_PASSWORD");
-    if request.docker_login || variables::switch("DOCKER_LOGIN")? == Some(true) {
+    let (mut user, mut password) = (request.user.clone(), request.password.clone());
+    if request.asks_for_login {
         let typed = |text| Some(("the terminal".to_owned(), text));
         user = if user.is_some() { user } else { typed(ask("Registry user name: ", true)?) };
         password = typed(ask("Registry password: ", false)?);
@@ -96,22 +89,18 @@ pub fn ask(prompt: &str, echoes: bool) -> Result<String> {
 
 /// From the first file that has any for the registry, or names a helper that has.
 pub fn stored(registry: &str, request: &FetchRequest) -> Result<Option<Credential>> {
-    if let Some(chosen) = chosen_file(request.authfile.as_deref()) {
-        return look_up(&chosen, registry);
+    if let Some((file, document)) = &request.authfile {
+        return look_up(file, document, registry);
     }
-    for file in default_files().iter().filter(|file| file.exists()) {
+    for file in &default_files() {
         // Another program's file must not stand in the way of a public image.
-        match look_up(file, registry) {
+        match read_logins(file).and_then(|document| look_up(file, &document, registry)) {
             Ok(None) => {}
             Ok(found) => return Ok(found),
             Err(error) => report::warning(error),
         }
     }
     Ok(None)
-}
-
-fn chosen_file(flag: Option<&Path>) -> Option<PathBuf> {
-    flag.map(Path::to_owned).or_else(|| variables::value("AUTH_FILE").map(PathBuf::from))
 }
 
 fn own_file() -> Option<PathBuf> {
@@ -135,8 +124,8 @@ fn default_files() -> Vec<PathBuf> {
     files.into_iter().flatten().collect()
 }
 
-fn look_up(file: &Path, registry: &str) -> Result<Option<Credential>> {
-    let document = serde_json::to_vec(&read(file)?)?;
+fn look_up(file: &Path, document: &Map<String, Value>, registry: &str) -> Result<Option<Credential>> {
+    let document = serde_json::to_vec(document)?;
     let keys =
         if registry == DOCKER_HUB { vec![DOCKER_HUB_KEY, DOCKER_HUB, "index.docker.io"] } else { vec![registry] };
     for key in keys {
@@ -160,12 +149,6 @@ fn look_up(file: &Path, registry: &str) -> Result<Option<Credential>> {
     Ok(None)
 }
 
-fn read(file: &Path) -> Result<Map<String, Value>> {
-    let text = text::read(file)?;
-    serde_json::from_str(if text.trim().is_empty() { "{}" } else { &text })
-        .map_err(|error| anyhow!("{}, line {}: this is not a JSON file of credentials", file.display(), error.line()))
-}
-
 /// The file that `registry` edits. Its format is Docker's, and what gpurun does not know in it is kept.
 pub struct Logins {
     pub path: PathBuf,
@@ -175,8 +158,9 @@ pub struct Logins {
 
 impl Logins {
     pub fn open(flag: Option<&Path>) -> Result<Logins> {
-        let path = chosen_file(flag).or_else(own_file).context("you have no home folder").hint("pass --authfile")?;
-        let mut document = if path.exists() { read(&path)? } else { Map::new() };
+        let path = flag.map(Path::to_owned).or_else(variable_authfile).or_else(own_file);
+        let path = path.context("you have no home folder").hint("pass --authfile")?;
+        let mut document = read_logins(&path)?;
         let entries = match document.remove("auths") {
             Some(Value::Object(entries)) => entries,
             _ => Map::new(),

@@ -73,7 +73,7 @@ fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Res
         Source::Plain(path) => return Ok(Located { path, is_temporary: false }),
         source => source,
     };
-    let fetch = &Fetch::new(request, settings)?;
+    let fetch = &Fetch::new(request, settings);
     let entry = Cached::find(&source, fetch);
     if let Some(path) = entry.as_ref().and_then(|entry| entry.trusted_image()) {
         return Ok(Located { path, is_temporary: false });
@@ -88,7 +88,7 @@ fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Res
 }
 
 fn make_temporary(source: &Source, fetch: &Fetch) -> Result<PathBuf> {
-    let folder = &fetch.temporary_folder;
+    let folder = &fetch.request.temporary_folder();
     let converted = source.make(fetch, folder, for_brief_use(Conversion::default()))?;
     let name = tempfile::Builder::new().prefix("gpurun-").suffix(".sif").tempfile_in(folder);
     let name = name.map_err(|error| atomic_file::unwritable(folder, &error))?.into_temp_path();
@@ -106,7 +106,7 @@ fn for_brief_use(conversion: Conversion) -> Conversion {
 pub fn build(source: &OsStr, output: &Output, request: &FetchRequest, settings: &Settings) -> Result<()> {
     let source = Source::parse(source)?;
     output.check()?;
-    let fetch = &Fetch::new(request, settings)?;
+    let fetch = &Fetch::new(request, settings);
     let is_directory = matches!(&source, Source::Plain(path) if path.is_dir());
     let is_denial = |error: &std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied;
     let denial = child::run(TASK, || match write_output(&source, output, fetch) {

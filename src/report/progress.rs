@@ -1,6 +1,5 @@
 //! Shows how long work is going: as bars on a terminal, and as a few plain lines in a log.
 
-use std::io::IsTerminal;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -12,10 +11,9 @@ const LOG_INTERVAL: Duration = Duration::from_secs(30);
 const BAR: &str = "{prefix:24} [{wide_bar}] {bytes:>10} / {total_bytes:10} {bytes_per_sec:>12}";
 const COUNTER: &str = "{prefix:24} {bytes:>10} {bytes_per_sec:>12}";
 
-static BARS: LazyLock<Option<MultiProgress>> = LazyLock::new(|| {
-    let can_draw = std::io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|name| name != "dumb");
-    (can_draw && report::is_shown(Level::Note)).then(MultiProgress::new)
-});
+/// indicatif hides them unless standard error is a terminal that can draw.
+static BARS: LazyLock<Option<MultiProgress>> =
+    LazyLock::new(|| Some(MultiProgress::new()).filter(|bars| !bars.is_hidden() && report::is_shown(Level::Note)));
 
 /// Work that is measured in bytes.
 pub struct Task {

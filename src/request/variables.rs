@@ -42,3 +42,13 @@ pub fn any_is_set() -> bool {
     std::env::vars_os()
         .any(|(name, _)| PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
 }
+
+/// Whether a switch is on, by its flag or its variable. A wrong value is an error even beside the flag.
+pub fn is_on(flag: bool, name: &str) -> Result<bool> {
+    Ok(switch(name)? == Some(true) || flag)
+}
+
+/// A variable that is not gpurun's own, and so has no prefix.
+pub fn unprefixed(name: &str) -> Option<OsString> {
+    std::env::var_os(name)
+}

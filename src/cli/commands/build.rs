@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 
 use crate::build;
 use crate::format::squashfs::write::Compression;
-use crate::image::architecture;
 use crate::pull::{self, Conversion, Output};
 use crate::report::{self, message};
+use crate::request::fetch::FetchFlags;
 use crate::request::settings::Settings;
-use crate::request::{FetchRequest, variables};
+use crate::request::variables::{self, is_on};
 
 /// Build a SIF or a sandbox directory
 ///
@@ -39,7 +39,7 @@ pub struct Arguments {
     #[command(flatten)]
     image: ImageFlags,
     #[command(flatten)]
-    fetch: FetchRequest,
+    fetch: FetchFlags,
     #[command(flatten)]
     definition: build::Arguments,
 }
@@ -56,7 +56,7 @@ pub struct ImageFlags {
     compression: Option<Compression>,
     /// Take this variant of the architecture, such as v7
     #[arg(long, value_name = "VARIANT")]
-    arch_variant: Option<String>,
+    pub arch_variant: Option<String>,
     #[arg(long, hide = true)]
     docker_host: Option<String>,
     #[arg(long, hide = true)]
@@ -67,16 +67,10 @@ impl ImageFlags {
     pub fn output(&self, path: PathBuf, is_sandbox: bool) -> Result<Output> {
         Ok(Output {
             path,
-            is_sandbox: is_sandbox || is_on("SANDBOX")?,
-            overwrite: self.force || is_on("FORCE")?,
+            is_sandbox: is_on(is_sandbox, "SANDBOX")?,
+            overwrite: is_on(self.force, "FORCE")?,
             conversion: Conversion::new(self.compression),
         })
-    }
-
-    pub fn with_variant(&self, request: FetchRequest) -> FetchRequest {
-        let Some(variant) = &self.arch_variant else { return request };
-        let name = request.arch.as_deref().unwrap_or(architecture::native());
-        FetchRequest { arch: Some(format!("{name}/{variant}")), ..request }
     }
 }
 
@@ -88,20 +82,17 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
             .hint("use `apptainer build --encrypt`, or protect the file with `chmod 600`")
     );
     let mut output = arguments.image.output(arguments.output, arguments.sandbox)?;
-    output.conversion.fixes_permissions = arguments.fix_perms || is_on("FIXPERMS")?;
+    output.conversion.fixes_permissions = is_on(arguments.fix_perms, "FIXPERMS")?;
     if let Some(words) = &arguments.mksquashfs_args {
         output.conversion.apply_mksquashfs_options(words)?;
     }
-    let fetch = arguments.image.with_variant(arguments.fetch);
+    let fetch = arguments.fetch.resolve_with_variant(arguments.image.arch_variant.as_deref())?;
+    let definition = arguments.definition.resolve()?;
     if build::is_definition(arguments.source.as_ref()) {
-        build::build(arguments.source.as_ref(), &arguments.definition, &output, &fetch, settings)?;
+        build::build(arguments.source.as_ref(), &definition, &output, &fetch, settings)?;
     } else {
         pull::build(&arguments.source, &output, &fetch, settings)?;
     }
     report::note(format_args!("wrote {}", output.path.display()));
     Ok(0)
-}
-
-fn is_on(variable: &str) -> Result<bool> {
-    Ok(variables::switch(variable)? == Some(true))
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::image::metadata::Metadata;
 use crate::pull;
 use crate::report::{self, message};
-use crate::request::FetchRequest;
+use crate::request::fetch::FetchFlags;
 use crate::request::settings::Settings;
 
 #[derive(Debug, clap::Args)]
@@ -64,7 +64,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
 }
 
 pub(super) fn read(image: &OsStr, settings: &Settings) -> Result<Metadata> {
-    Metadata::of_image(&pull::open(image, &FetchRequest::default(), settings)?)
+    Metadata::of_image(&pull::open(image, &FetchFlags::default().resolve()?, settings)?)
 }
 
 /// A pipe gets the image's text exactly. A terminal must not obey it.

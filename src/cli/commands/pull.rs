@@ -1,15 +1,17 @@
 //! `gpurun pull`.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::build::ImageFlags;
-use crate::pull::{self, Source};
+use crate::pull::{self, Output, Source};
 use crate::report::{self, message};
+use crate::request::fetch::FetchFlags;
 use crate::request::settings::Settings;
-use crate::request::{FetchRequest, variables};
+use crate::request::variables;
 
 /// Fetch an image into a SIF file
 ///
@@ -37,7 +39,7 @@ pub struct Arguments {
     #[command(flatten)]
     image: ImageFlags,
     #[command(flatten)]
-    fetch: FetchRequest,
+    fetch: FetchFlags,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
@@ -46,6 +48,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
         [file, reference] => (Some(PathBuf::from(file)), reference),
         _ => return Err(message!("pull takes one source, and at most one file before it").usage()),
     };
+    let fetch = arguments.fetch.resolve_with_variant(arguments.image.arch_variant.as_deref())?;
     let source = Source::parse(reference)?;
     anyhow::ensure!(
         !matches!(&source, Source::Plain(path) if !path.exists()),
@@ -53,15 +56,20 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
             .hint(format!("for an image in a registry, write docker://{source}"))
     );
     let chosen = arguments.name.or(file).or_else(|| variables::value("PULL_NAME").map(PathBuf::from));
-    let mut path = chosen.map_or_else(|| source.default_name().map(PathBuf::from), Ok)?;
+    let path = chosen.map_or_else(|| source.default_name().map(PathBuf::from), Ok)?;
     let folder =
         arguments.dir.or_else(|| ["PULLDIR", "PULLFOLDER"].into_iter().find_map(variables::value).map(Into::into));
-    if let Some(folder) = folder {
-        std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        path = folder.join(path);
-    }
-    let output = arguments.image.output(path, arguments.sandbox)?;
-    pull::build(reference, &output, &arguments.image.with_variant(arguments.fetch), settings)?;
+    let folder: PathBuf = folder.unwrap_or_default();
+    let output = arguments.image.output(folder.join(path), arguments.sandbox)?;
+    create_folder(&folder, &output)?;
+    pull::build(reference, &output, &fetch, settings)?;
     report::note(format_args!("wrote {}", output.path.display()));
     Ok(0)
+}
+
+/// Takes the new folders away again if the output is refused.
+fn create_folder(folder: &Path, output: &Output) -> Result<()> {
+    let missing: Vec<&Path> = folder.ancestors().take_while(|path| !path.exists()).collect();
+    let created = fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()));
+    created.and_then(|()| output.check()).inspect_err(|_| missing.iter().for_each(|path| drop(fs::remove_dir(path))))
 }

@@ -9,7 +9,7 @@ use crate::pull::reference::registry_name;
 use crate::pull::{self, Fetch};
 use crate::report::{self, message};
 use crate::request::settings::Settings;
-use crate::request::{FetchRequest, variables};
+use crate::request::{FetchRequest, fetch, variables};
 
 /// Log in to registries and out of them
 #[derive(Debug, clap::Args)]
@@ -96,6 +96,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
 /// Returns the registry's name.
 fn log_in(login: Login, logins: &mut Logins, settings: &Settings) -> Result<String> {
     let registry = registry_name(&login.registry)?;
+    let no_https = fetch::uses_plain_http(login.no_https || login.registry.starts_with("http://"))?;
+    let request = FetchRequest { no_https, ..FetchRequest::default() };
     let variable = |name| variables::value(name).map(|value| value.to_string_lossy().into_owned());
     let user = login.username.or_else(|| variable("LOGIN_USERNAME")).map_or_else(|| ask("User name: ", true), Ok)?;
     let given = login.password.or_else(|| variable("LOGIN_PASSWORD").filter(|_| !login.password_stdin));
@@ -105,10 +107,8 @@ fn log_in(login: Login, logins: &mut Logins, settings: &Settings) -> Result<Stri
         message!("a login needs a user name and a password").hint("pass --username NAME --password-stdin")
     );
     logins.add(&registry, &user, &password)?;
-    let no_https = login.no_https || login.registry.starts_with("http://");
-    let request = FetchRequest { no_https, ..FetchRequest::default() };
     let credential = Credential { secret: Secret::Password { user, password }, origin: "this command".into() };
-    pull::check_login(&registry, credential, &Fetch::new(&request, settings)?)
+    pull::check_login(&registry, credential, &Fetch::new(&request, settings))
         .with_context(|| format!("cannot log in to {registry}"))?;
     Ok(registry)
 }

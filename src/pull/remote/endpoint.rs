@@ -39,7 +39,7 @@ impl<'a> Endpoint<'a> {
             fetch,
             client: Client::default(),
             name: name.to_owned(),
-            is_plain: (fetch.uses_plain_http || fetch.settings.registry.insecure.iter().any(is_insecure)).into(),
+            is_plain: (fetch.request.no_https || fetch.settings.registry.insecure.iter().any(is_insecure)).into(),
             repository: repository.to_owned(),
             credential: given.map_or_else(OnceLock::new, |given| Some(given).into()),
             authorization: Mutex::default(),

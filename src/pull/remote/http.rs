@@ -17,6 +17,7 @@ use super::retry::{Failure, Kind, Patience};
 use super::tls::TlsConnector;
 use super::url;
 use crate::report::{self, Message, message};
+use crate::request::variables;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -157,7 +158,7 @@ fn explain_tls(error: &rustls::Error, host: &str) -> Error {
             Failure { kind: Kind::NotTls, message: message!("{host} does not speak TLS").hint(hint) }.into()
         }
         rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
-            let remedy = match std::env::var_os("SSL_CERT_FILE").map(std::path::PathBuf::from) {
+            let remedy = match variables::unprefixed("SSL_CERT_FILE").map(std::path::PathBuf::from) {
                 Some(file) if std::fs::File::open(&file).is_err() => {
                     format!("SSL_CERT_FILE names {}, which cannot be read", file.display())
                 }

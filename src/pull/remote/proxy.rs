@@ -12,6 +12,7 @@ use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, NextTi
 use ureq::{Proxy, ProxyProtocol};
 
 use crate::report::message;
+use crate::request::variables;
 
 /// The proxy for a URL, with the name of the variable that set it.
 pub fn for_url(url: &Uri) -> Result<Option<(Proxy, String)>> {
@@ -34,7 +35,7 @@ pub fn for_url(url: &Uri) -> Result<Option<(Proxy, String)>> {
 fn variable(prefix: &str) -> Option<(String, String)> {
     let name = format!("{prefix}_proxy");
     [name.clone(), name.to_uppercase()].into_iter().find_map(|name| {
-        let value = std::env::var(&name).ok()?.trim().to_owned();
+        let value = variables::unprefixed(&name)?.to_str()?.trim().to_owned();
         (!value.is_empty()).then_some((name, value))
     })
 }

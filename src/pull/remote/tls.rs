@@ -17,6 +17,8 @@ use rustls::{CertificateError, ClientConfig, ClientConnection, DigitallySignedSt
 use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout};
 use ureq::unversioned::transport::{Transport, TransportAdapter};
 
+use crate::request::variables;
+
 /// Where Debian, Red Hat and SUSE keep the system's authorities.
 const SYSTEM_BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
@@ -26,7 +28,7 @@ static CONFIG: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::ne
     // an addition, since a registry may send us on to public storage.
     let mut trusted = rustls_native_certs::load_native_certs().certs;
     let bundle = SYSTEM_BUNDLES.into_iter().map(Path::new).find(|bundle| bundle.exists());
-    if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|name| std::env::var_os(name).is_some()) {
+    if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|name| variables::unprefixed(name).is_some()) {
         trusted.extend(rustls_native_certs::load_certs_from_paths(bundle, None).certs);
     }
     let mut roots = rustls::RootCertStore::empty();

@@ -1,9 +1,11 @@
 //! The folders that variables name.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Once};
 
 use nix::unistd::{User, geteuid};
 
+use crate::report;
 use crate::request::variables;
 
 /// `$HOME`, or else the account's home: Nextflow starts the runtime with an empty environment.
@@ -15,12 +17,31 @@ pub fn absolute_variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute())
 }
 
+/// It is made absolute while the current directory is still the user's: the server moves to `/`.
+pub(super) static CHOSEN_CACHE: LazyLock<Option<PathBuf>> = LazyLock::new(|| chosen("CACHEDIR"));
+
+/// The folder that one of gpurun's own variables names.
+pub(super) fn chosen(name: &str) -> Option<PathBuf> {
+    std::path::absolute(variables::value(name)?).ok()
+}
+
 /// The folder in which the user wants caches.
 pub fn cache_home() -> Option<PathBuf> {
-    match variables::value("CACHEDIR") {
-        Some(chosen) => std::path::absolute(chosen).ok(),
-        None => absolute_variable("XDG_CACHE_HOME").or_else(|| Some(home()?.join(".cache"))),
+    CHOSEN_CACHE.clone().or_else(|| absolute_variable("XDG_CACHE_HOME")).or_else(|| Some(home()?.join(".cache")))
+}
+
+/// Schedulers and login scripts leave these variables naming a folder that this node lacks, which is passed over.
+pub fn temporary() -> PathBuf {
+    static WARNING: Once = Once::new();
+    let usual = variables::unprefixed("TMPDIR").map(PathBuf::from).filter(|it| it.is_dir()).unwrap_or("/tmp".into());
+    match variables::find("TMPDIR") {
+        Some((_, folder)) if Path::new(&folder).is_dir() => return folder.into(),
+        Some((name, folder)) => WARNING.call_once(|| {
+            report::warning(format_args!("{name}={} is no folder, so {} is used", folder.display(), usual.display()))
+        }),
+        None => {}
     }
+    usual
 }
 
 /// The user's own configuration and logins.

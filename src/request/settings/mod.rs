@@ -7,6 +7,7 @@ mod singularity_conf;
 pub mod speed;
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
@@ -58,7 +59,8 @@ impl Settings {
     }
 
     pub fn after_failure(error: &anyhow::Error) -> Settings {
-        Settings { folders: configuration_folders(), failure: Some(error.into()), ..Settings::default() }
+        let speed = speed::SpeedSettings::default().with_variables().unwrap_or_default();
+        Settings { folders: configuration_folders(), failure: Some(error.into()), speed, ..Settings::default() }
     }
 
     /// `chosen` is `--config`: a `.toml` file in place of the site's, or else an `apptainer.conf`.
@@ -92,7 +94,9 @@ impl Settings {
             default_binds.splice(0..0, inherited);
             files.push(file);
         }
-        Ok(Settings { folders, files, default_binds, options, ..settings })
+        LazyLock::force(&folders::CHOSEN_CACHE);
+        let speed = settings.speed.with_variables()?;
+        Ok(Settings { folders, files, default_binds, options, speed, ..settings })
     }
 }
 

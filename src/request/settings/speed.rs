@@ -1,8 +1,11 @@
 //! Configuration of what gpurun keeps to start faster.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
 
 use super::folders;
+use crate::report::{self, message};
 use crate::request::variables;
 
 const DEFAULT_NODE_CACHE_MIB: u64 = 8192;
@@ -16,41 +19,50 @@ pub struct SpeedSettings {
     /// Each user gets a private folder in this one.
     node_cache: Option<PathBuf>,
     node_cache_mib: Option<u64>,
-    #[serde(skip)]
-    is_cache_disabled: bool,
 }
 
 impl SpeedSettings {
+    /// Lays the variables over the keys.
+    pub(super) fn with_variables(self) -> Result<SpeedSettings> {
+        let size = variables::find("NODE_CACHE_MIB").map(|(name, value)| {
+            let number = value.to_str().and_then(|text| text.trim().parse().ok());
+            number.ok_or_else(|| {
+                message!("{name}={} is not a number", value.display()).hint("give it in MiB, as in 8192")
+            })
+        });
+        if let Some(path) = self.node_cache.as_ref().filter(|path| path.is_relative() && *path != Path::new("")) {
+            report::warning(format_args!("node-cache = {path:?} is passed over: it is not an absolute path"));
+        }
+        Ok(SpeedSettings {
+            learn: variables::switch("LEARN")?.or(self.learn),
+            prefetch: variables::switch("PREFETCH")?.or(self.prefetch),
+            node_cache: folders::chosen("NODE_CACHE").or(self.node_cache.filter(|path| path.is_absolute())),
+            node_cache_mib: size.transpose()?.or(self.node_cache_mib),
+        })
+    }
+
     /// Whether profiles and decompressed blocks are kept and used.
     pub fn learns(&self) -> bool {
-        let is_disabled = self.is_cache_disabled || switch("DISABLE_CACHE") == Some(true);
-        !is_disabled && switch("LEARN").or(self.learn).unwrap_or(true)
+        self.learn.unwrap_or(true)
     }
 
     /// For `--disable-cache`.
     pub fn stop_learning(&mut self) {
-        self.is_cache_disabled = true;
+        self.learn = Some(false);
     }
 
     /// Whether the server reads ahead of the job.
     pub fn prefetches(&self) -> bool {
-        switch("PREFETCH").or(self.prefetch).unwrap_or(true)
+        self.prefetch.unwrap_or(true)
     }
 
     /// The place that the site or the user chose for bulky data, if they did.
     pub fn chosen_node_cache(&self) -> Option<PathBuf> {
-        folders::absolute_variable("GPURUN_NODE_CACHE")
-            .or_else(|| self.node_cache.clone().filter(|path| path.is_absolute()))
+        self.node_cache.clone()
     }
 
     /// The most bytes of decompressed blocks that one user keeps on a node.
     pub fn node_cache_limit(&self) -> u64 {
-        let variable = || variables::value("NODE_CACHE_MIB")?.to_str()?.parse().ok();
-        variable().or(self.node_cache_mib).unwrap_or(DEFAULT_NODE_CACHE_MIB).saturating_mul(1 << 20)
+        self.node_cache_mib.unwrap_or(DEFAULT_NODE_CACHE_MIB).saturating_mul(1 << 20)
     }
-}
-
-/// These only tune speed, so a value that makes no sense is passed over.
-fn switch(name: &str) -> Option<bool> {
-    variables::switch(name).ok().flatten()
 }

@@ -13,7 +13,7 @@ use self::output::{Format, Outcome, Report};
 use crate::cuda::inspect::{Command, Consumer, Depth, Facts, Inspector, Remark};
 use crate::cuda::rules::judge;
 use crate::report::{self, message};
-use crate::request::FetchRequest;
+use crate::request::fetch::FetchFlags;
 use crate::request::settings::Settings;
 
 const A_TARGET_FAILS: u8 = 1;
@@ -44,12 +44,13 @@ pub struct Arguments {
     /// Judge this program in the image and the libraries that it loads
     program: Option<OsString>,
     #[command(flatten)]
-    fetch: FetchRequest,
+    fetch: FetchFlags,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
+    let fetch = arguments.fetch.resolve()?;
     let nodes = targets::collect(&arguments.driver, &arguments.gpu, arguments.targets.as_deref(), settings)?;
-    let image = crate::pull::open(&arguments.image, &arguments.fetch, settings)?;
+    let image = crate::pull::open(&arguments.image, &fetch, settings)?;
     let capabilities: Vec<_> = nodes.iter().filter_map(|node| node.target.gpu.as_ref()?.capability).collect();
     let inspector = Inspector::new(&image, Depth::Full, &capabilities);
     let facts = match &arguments.program {

@@ -13,6 +13,7 @@ use crate::host::libraries::HostLibraries;
 use crate::host::nvml::{self, ComputeMode, GpuState, Survey};
 use crate::report::{Hint, message};
 use crate::request::settings::Settings;
+use crate::request::variables;
 
 pub struct Gpus {
     driver: Result<Driver, Missing>,
@@ -178,7 +179,8 @@ impl Gpus {
             [(model, capability)] => (model.as_str().into(), capability.clone()),
             several => (several.iter().map(|(model, _)| model.as_str()).collect::<Vec<_>>().into(), None),
         };
-        let partition = std::env::var("SLURM_JOB_PARTITION").ok().filter(|partition| !partition.is_empty());
+        let partition = variables::unprefixed("SLURM_JOB_PARTITION").and_then(|name| name.into_string().ok());
+        let partition = partition.filter(|name| !name.is_empty());
         Ok(format!("[[target]]\n{}", toml::to_string(&Target { name, driver, gpu, compute_capability, partition })?))
     }
 }
