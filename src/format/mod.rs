@@ -7,6 +7,7 @@ pub mod ext;
 pub mod fatbin;
 pub mod fields;
 pub mod ld_cache;
+pub mod links;
 pub mod oci;
 pub mod region;
 pub mod shebang;

@@ -3,14 +3,10 @@
 use std::ffi::OsString;
 use std::io;
 use std::ops::ControlFlow;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use nix::errno::Errno;
-
+use crate::format::links::{self, Step};
 use crate::format::tree::{Kind, NodeId, Tree};
-
-/// The kernel's own limit.
-const MAX_LINKS: usize = 40;
 
 /// Where a path leads in a tree.
 pub struct Resolved {
@@ -19,47 +15,23 @@ pub struct Resolved {
     pub node: Option<NodeId>,
 }
 
-/// Follows a path as the container will: absolute links restart at the tree's root, and `..` stops there.
 /// Nothing exists below a file. A loop of links gives `ELOOP`.
 pub fn resolve(tree: &dyn Tree, path: &Path) -> io::Result<Resolved> {
-    let mut pending = steps(path);
-    let mut walked: Vec<(OsString, Option<(NodeId, Kind)>)> = Vec::new();
-    let mut links = 0;
-    while let Some(name) = pending.pop() {
-        if name == ".." {
-            walked.pop();
-            continue;
-        }
-        let found = match walked.last() {
-            None => tree.lookup(tree.root(), &name)?,
-            Some((_, Some((directory, Kind::Directory)))) => tree.lookup(*directory, &name)?,
+    let walked = links::follow::<(OsString, Option<(NodeId, Kind)>)>(path, |parent, name, _| {
+        let found = match parent {
+            None => tree.lookup(tree.root(), name)?,
+            Some((_, Some((directory, Kind::Directory)))) => tree.lookup(*directory, name)?,
             Some(_) => None,
         };
-        match found.map(|id| tree.attributes(id).map(|attributes| (id, attributes.kind))).transpose()? {
-            Some((link, Kind::Symlink)) => {
-                links += 1;
-                if links > MAX_LINKS {
-                    return Err(Errno::ELOOP.into());
-                }
-                let target = tree.read_link(link)?;
-                if target.is_absolute() {
-                    walked.clear();
-                }
-                pending.extend(steps(&target));
-            }
-            node => walked.push((name, node)),
-        }
-    }
+        Ok(match found.map(|id| tree.attributes(id).map(|attributes| (id, attributes.kind))).transpose()? {
+            Some((link, Kind::Symlink)) => Step::Link(tree.read_link(link)?),
+            node => Step::To((name.to_owned(), node)),
+        })
+    })?;
     let node = walked.last().map_or(Some(tree.root()), |(_, node)| node.map(|(id, _)| id));
     let mut path = PathBuf::from("/");
     path.extend(walked.iter().map(|(name, _)| name));
     Ok(Resolved { path, node })
-}
-
-/// The names to walk, last first.
-fn steps(path: &Path) -> Vec<OsString> {
-    let moves = |component: &Component| matches!(component, Component::Normal(_) | Component::ParentDir);
-    path.components().rev().filter(moves).map(|component| component.as_os_str().to_owned()).collect()
 }
 
 /// The node of this kind that `path` leads to, if there is one.

@@ -4,14 +4,13 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 
 use super::staging::{self, OWN, ROOT};
-
-const MAX_LINKS: usize = 40;
+use crate::format::links::{self, Step};
 
 /// A path of the container, as a path of the staging area that holds no link.
 pub struct Target {
@@ -30,37 +29,27 @@ pub struct Finder {
 impl Finder {
     /// Follows links by hand: the kernel would let the image's absolute links lead out of it.
     pub fn find(&mut self, path: &Path, follows_last_link: bool) -> io::Result<Target> {
-        let mut target = Target { existing: ROOT.into(), missing: Vec::new() };
-        let mut pending = components(path);
-        let mut links = 0;
-        while let Some(name) = pending.pop() {
-            if name == ".." {
-                if target.missing.pop().is_none() && target.existing != Path::new(ROOT) {
-                    target.existing.pop();
-                }
-                continue;
-            }
-            let next = target.existing.join(&name);
-            let is_link = match target.exists() {
-                true if self.known.starts_with(&next) => Ok(false),
-                true => fs::symlink_metadata(&next).map(|metadata| metadata.is_symlink()),
-                false => Err(ErrorKind::NotFound.into()),
+        // A place is its path if it exists, and else its name.
+        let trail = links::follow::<Result<PathBuf, OsString>>(path, |parent, name, is_last| {
+            let next = match parent {
+                None => Path::new(ROOT).join(name),
+                Some(Ok(directory)) => directory.join(name),
+                Some(Err(_)) => return Ok(Step::To(Err(name.into()))),
             };
-            match is_link {
-                Ok(true) if follows_last_link || !pending.is_empty() => {
-                    links += 1;
-                    if links > MAX_LINKS {
-                        return Err(io::Error::from_raw_os_error(libc::ELOOP));
-                    }
-                    let destination = fs::read_link(&next)?;
-                    if destination.is_absolute() {
-                        target.existing = ROOT.into();
-                    }
-                    pending.extend(components(&destination));
-                }
-                Ok(_) => target.existing = next,
-                Err(error) if error.kind() == ErrorKind::NotFound => target.missing.push(name),
-                Err(error) => return Err(error),
+            if self.known.starts_with(&next) {
+                return Ok(Step::To(Ok(next)));
+            }
+            match fs::symlink_metadata(&next) {
+                Ok(it) if it.is_symlink() && (follows_last_link || !is_last) => fs::read_link(next).map(Step::Link),
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(Step::To(Err(name.into()))),
+                status => status.map(|_| Step::To(Ok(next))),
+            }
+        })?;
+        let mut target = Target { existing: ROOT.into(), missing: Vec::new() };
+        for place in trail {
+            match place {
+                Ok(existing) => target.existing = existing,
+                Err(name) => target.missing.push(name),
             }
         }
         self.known.clone_from(&target.existing);
@@ -105,12 +94,6 @@ impl Target {
         }
         Ok(path)
     }
-}
-
-/// Last first.
-fn components(path: &Path) -> Vec<OsString> {
-    let named = path.components().filter(|component| matches!(component, Component::Normal(_) | Component::ParentDir));
-    named.rev().map(|component| component.as_os_str().to_owned()).collect()
 }
 
 /// A name in this launch's own tmpfs that nothing has yet.

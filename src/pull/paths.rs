@@ -1,5 +1,4 @@
-//! Follows paths in the tree that is being built, as the container will: absolute links restart at its root, and `..`
-//! stops there.
+//! Follows paths in the tree that is being built, as the container will.
 
 use std::ffi::OsStr;
 use std::io;
@@ -7,10 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use nix::errno::Errno;
 
+use crate::format::links::{self, Step};
 use crate::format::squashfs::write::{Body, Catalogue, Node, NodeIndex};
-
-/// As in Linux.
-const MAX_LINKS: usize = 40;
 
 /// Without empty ones and `.`.
 pub fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
@@ -39,47 +36,13 @@ pub fn make_directory(catalogue: &mut Catalogue, path: &[u8], time: i64) -> io::
 }
 
 fn walk(catalogue: &mut Catalogue, path: &[u8], time_for_new: Option<i64>) -> io::Result<NodeIndex> {
-    let mut walker = Walker { catalogue, time_for_new, ancestors: Vec::new(), links: 0 };
-    walker.follow(path)?;
-    Ok(walker.here())
-}
-
-struct Walker<'a> {
-    catalogue: &'a mut Catalogue,
-    time_for_new: Option<i64>,
-    /// The directories from below the root down to here.
-    ancestors: Vec<NodeIndex>,
-    links: usize,
-}
-
-impl Walker<'_> {
-    fn here(&self) -> NodeIndex {
-        self.ancestors.last().copied().unwrap_or(Catalogue::ROOT)
-    }
-
-    fn follow(&mut self, path: &[u8]) -> io::Result<()> {
-        if path.starts_with(b"/") {
-            self.ancestors.clear();
-        }
-        for name in components(path).map(OsStr::from_bytes) {
-            if name == ".." {
-                self.ancestors.pop();
-                continue;
-            }
-            let here = self.here();
-            match self.catalogue.child(here, name).map(|child| (child, &self.catalogue.node(child).body)) {
-                Some((child, Body::Directory(_))) => self.ancestors.push(child),
-                Some((_, Body::Symlink(_))) if self.links == MAX_LINKS => return Err(Errno::ELOOP.into()),
-                Some((_, Body::Symlink(target))) => {
-                    self.links += 1;
-                    self.follow(target.clone().as_bytes())?;
-                }
-                _ => {
-                    let time = self.time_for_new.ok_or(Errno::ENOENT)?;
-                    self.ancestors.push(self.catalogue.insert(here, name, Node::directory(time))?);
-                }
-            }
-        }
-        Ok(())
-    }
+    let trail = links::follow(OsStr::from_bytes(path).as_ref(), |parent, name, _| {
+        let parent = parent.copied().unwrap_or(Catalogue::ROOT);
+        Ok(match catalogue.child(parent, name).map(|child| (child, &catalogue.node(child).body)) {
+            Some((child, Body::Directory(_))) => Step::To(child),
+            Some((_, Body::Symlink(target))) => Step::Link(target.into()),
+            _ => Step::To(catalogue.insert(parent, name, Node::directory(time_for_new.ok_or(Errno::ENOENT)?))?),
+        })
+    })?;
+    Ok(trail.last().copied().unwrap_or(Catalogue::ROOT))
 }
