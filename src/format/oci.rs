@@ -1,4 +1,4 @@
-//! From an index to one platform's manifest, and on to its configuration. Registries, layouts and archives share it.
+//! From an index to one platform's manifest, and on to its configuration. Every source of images shares it.
 
 use std::fmt::{self, Display};
 
@@ -114,12 +114,8 @@ impl Display for Platform {
     }
 }
 
-/// Follows indexes down to a manifest. `read` gives a descriptor's verified bytes.
-pub fn find_manifest(
-    mut document: Vec<u8>,
-    platform: &Platform,
-    read: impl Fn(&Descriptor) -> Result<Vec<u8>>,
-) -> Result<ImageManifest> {
+/// Follows indexes down to a manifest. `next` chooses one of an index's entries, and gives its bytes.
+pub fn find_manifest(mut document: Vec<u8>, next: impl Fn(&[Descriptor]) -> Result<Vec<u8>>) -> Result<ImageManifest> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Outline {
@@ -138,7 +134,7 @@ pub fn find_manifest(
             ensure!(manifest.layers().len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
             return Ok(manifest);
         }
-        document = read(choose(parse::<ImageIndex>(&document, "index")?.manifests(), platform)?)?;
+        document = next(parse::<ImageIndex>(&document, "index")?.manifests())?;
     }
     bail!("its indexes are nested more than {MAX_NESTING} deep")
 }
@@ -252,7 +248,6 @@ impl Configuration {
 }
 
 pub fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8], what: &str) -> Result<T> {
-    let bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
     serde_json::from_slice(bytes).with_context(|| format!("its {what} is not valid"))
 }
 

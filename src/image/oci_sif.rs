@@ -1,38 +1,14 @@
 //! SingularityCE's OCI-SIF: an OCI layout whose blobs are a SIF's objects, and whose layers are file systems.
 
-use anyhow::{Result, bail};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use anyhow::{Context, Result, ensure};
+use oci_spec::image::Descriptor as Blob;
+use serde_json::Value;
 
 use super::content::SifFile;
-use super::{Volume, architecture, diagnose};
+use super::{Volume, diagnose};
+use crate::format::oci;
 use crate::format::sif::{Descriptor, kind};
 use crate::report::message;
-
-const MAX_INDEX_NESTING: usize = 4;
-
-/// An index or a manifest. Only what leads to the layers is read.
-#[derive(Deserialize)]
-struct Document {
-    manifests: Option<Vec<Reference>>,
-    config: Option<Reference>,
-    layers: Option<Vec<Reference>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Reference {
-    #[serde(default)]
-    media_type: String,
-    digest: String,
-    platform: Option<Platform>,
-}
-
-/// Also the part of a configuration that matters here.
-#[derive(Deserialize)]
-struct Platform {
-    architecture: Option<String>,
-}
 
 pub struct OciImage {
     /// Lowest first.
@@ -44,45 +20,31 @@ pub struct OciImage {
 /// `None` if the file is no OCI-SIF.
 pub fn open(file: &SifFile) -> Result<Option<OciImage>> {
     let Some(index) = file.sif.find(kind::OCI_INDEX, None) else { return Ok(None) };
-    let mut document: Document = parse(file, &file.content(index)?)?;
-    for _ in 0..MAX_INDEX_NESTING {
-        let Some(manifests) = &document.manifests else { break };
-        // Signatures come after the image, and have no platform.
-        let is_native = |reference: &&Reference| {
-            reference.platform.as_ref().is_some_and(|it| it.architecture.as_deref() == Some(architecture::native()))
-        };
-        let Some(chosen) = manifests.iter().find(is_native).or(manifests.first()) else { break };
-        document = parse(file, &file.content(blob(file, chosen)?)?)?;
-    }
-    let (Some(config), Some(references)) = (document.config, document.layers) else {
-        return Err(diagnose::damaged(&file.path, "it is an OCI-SIF whose index leads to no image"));
+    let damaged =
+        |error: anyhow::Error| diagnose::damaged(&file.path, message!("it is a damaged OCI-SIF").because(error));
+    let find = |blob: &Blob| -> Result<&Descriptor> {
+        let digest = blob.digest().to_string();
+        let is_wanted = |object: &&Descriptor| object.kind == kind::OCI_BLOB && object.extra == digest.as_bytes();
+        file.sif.objects.iter().find(is_wanted).with_context(|| format!("it is without its blob {digest}"))
     };
-    let mut layers = Vec::new();
-    for reference in &references {
-        if !reference.media_type.ends_with(".squashfs") && !reference.media_type.ends_with(".ext3") {
-            bail!(
-                message!(
-                    "{} is an OCI-SIF with a layer of type {}, which is no file system",
-                    file.path.display(),
-                    reference.media_type
-                )
+    let manifest = oci::find_manifest(file.content(index)?, |entries| {
+        // Signatures come after the image, and have no platform.
+        let is_native =
+            |entry: &&Blob| entry.platform().iter().any(|it| it.architecture().to_string() == oci::native());
+        let chosen = entries.iter().find(is_native).or(entries.first()).context("its index leads to no image")?;
+        Ok(file.sif.content(find(chosen)?)?)
+    });
+    let (manifest, mut layers) = (manifest.map_err(damaged)?, Vec::new());
+    for layer in manifest.layers() {
+        let kind = layer.media_type().to_string();
+        ensure!(
+            kind.ends_with(".squashfs") || kind.ends_with(".ext3"),
+            message!("{} is an OCI-SIF with a layer of type {kind}, which is no file system", file.path.display())
                 .hint("pull the image again with `gpurun pull`")
-            );
-        }
-        layers.push(file.volume(blob(file, reference)?)?);
+        );
+        layers.push(file.volume(find(layer).map_err(damaged)?)?);
     }
-    let config = file.content(blob(file, &config)?)?;
-    let architecture = parse::<Platform>(file, &config)?.architecture;
-    Ok(Some(OciImage { layers, config, architecture }))
-}
-
-fn blob<'a>(file: &'a SifFile, reference: &Reference) -> Result<&'a Descriptor> {
-    let is_wanted = |object: &&Descriptor| object.kind == kind::OCI_BLOB && object.extra == reference.digest.as_bytes();
-    let missing = || diagnose::damaged(&file.path, format!("it is an OCI-SIF without its blob {}", reference.digest));
-    file.sif.objects.iter().find(is_wanted).ok_or_else(missing)
-}
-
-fn parse<T: DeserializeOwned>(file: &SifFile, json: &[u8]) -> Result<T> {
-    serde_json::from_slice(json)
-        .map_err(|error| diagnose::damaged(&file.path, format!("it is an OCI-SIF with damaged JSON: {error}")))
+    let config = file.content(find(manifest.config()).map_err(damaged)?)?;
+    let fields: Value = oci::parse(&config, "configuration").map_err(damaged)?;
+    Ok(Some(OciImage { layers, architecture: fields["architecture"].as_str().map(str::to_owned), config }))
 }

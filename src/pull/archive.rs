@@ -96,7 +96,7 @@ impl Archive {
         let named = self.select(images.collect())?;
         let entry = if let [only] = &named[..] { only } else { oci::choose(&named, platform)? };
         let read = |entry: &Descriptor| members.document(&blob(entry));
-        let manifest = oci::find_manifest(read(entry)?, platform, read)?;
+        let manifest = oci::find_manifest(read(entry)?, |entries| read(oci::choose(entries, platform)?))?;
         oci::require_tar_layers(&manifest)?;
         Ok((blob(manifest.config()), manifest.layers().iter().map(blob).collect()))
     }

@@ -26,7 +26,7 @@ pub fn pull(reference: &Reference, fetch: &Fetch, folder: &Path, conversion: Con
     let repository = Repository::new(reference, fetch)?;
     let (document, version) = repository.manifest(&reference.version)?;
     let read = |entry: &Descriptor| Ok(repository.manifest(&Version::Digest(entry.digest().clone()))?.0);
-    let manifest = oci::find_manifest(document, &fetch.request.platform, read)?;
+    let manifest = oci::find_manifest(document, |entries| read(oci::choose(entries, &fetch.request.platform)?))?;
     let (file, version) = (AtomicFile::create(folder, IMAGE_MODE)?, version.to_string());
     if let Some(blob) = oci::image_file(&manifest) {
         let download = Download { name: "download", expected: Some(blob), target: &file, is_cancelled: &|| false };
