@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use super::Arguments;
+use crate::format::text;
 
 pub type Values = BTreeMap<String, String>;
 
@@ -22,9 +23,7 @@ pub fn split(text: &str) -> Result<(String, String)> {
 pub fn given(arguments: &Arguments) -> Result<Values> {
     let mut values = Values::new();
     if let Some(file) = &arguments.build_arg_file {
-        for (number, line) in
-            (1..).zip(super::read_text(file)?.lines()).filter(|(_, line)| !super::parse::is_blank(line))
-        {
+        for (number, line) in (1..).zip(text::read(file)?.lines()).filter(|(_, line)| !super::parse::is_blank(line)) {
             values.extend([split(line).with_context(|| format!("{}: line {number}", file.display()))?]);
         }
     }

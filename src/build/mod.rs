@@ -20,7 +20,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::format;
+use crate::format::text;
+use crate::image::content::Content;
 use crate::pull::{self, Output};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
@@ -31,7 +32,7 @@ use workspace::{Workspace, as_owner};
 
 use crate::report::{self, message};
 
-const MAX_SIZE: u64 = 16 << 20;
+const MAX_SIZE: u64 = text::MAX_MEBIBYTES << 20;
 
 /// Whether `build` was given a text file, which no image or archive is.
 pub fn is_definition(source: &Path) -> bool {
@@ -41,8 +42,8 @@ pub fn is_definition(source: &Path) -> bool {
     let mut start = Vec::new();
     let is_read = std::fs::File::open(source).and_then(|file| file.take(4096).read_to_end(&mut start)).is_ok();
     let is_foreign = start.starts_with(b"version https://git-lfs") || start.trim_ascii_start().starts_with(b"<");
-    // UTF-16 is let through, to be told that it is not UTF-8.
-    let is_text = !start.contains(&0) || matches!(start[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+    // A definition in another encoding is let through, to be told that it is not UTF-8.
+    let is_text = !start.contains(&0) || source.extension() == Some("def".as_ref()) && Content::open(source).is_err();
     is_read && !start.is_empty() && is_text && !is_foreign
 }
 
@@ -97,20 +98,9 @@ pub fn build(file: &Path, request: &Request, output: &Output, fetch: &FetchReque
     Ok(())
 }
 
-fn read_text(file: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    let outcome = std::fs::File::open(file).and_then(|opened| opened.take(MAX_SIZE + 1).read_to_end(&mut bytes));
-    outcome.with_context(|| format!("cannot read {}", file.display()))?;
-    ensure!(bytes.len() as u64 <= MAX_SIZE, "{} is longer than {} MiB", file.display(), MAX_SIZE >> 20);
-    String::from_utf8(format::text::normalise(&bytes)).map_err(|error| {
-        let line = 1 + memchr::memchr_iter(b'\n', &error.as_bytes()[..error.utf8_error().valid_up_to()]).count();
-        message!("{}: line {line}: not UTF-8 text", file.display()).hint("save the file again as UTF-8").into()
-    })
-}
-
 fn read(file: &Path, request: &Request) -> Result<Definition> {
     let (given, arguments) = (&request.values, &request.arguments);
-    let definition = parse::parse(&read_text(file)?, given).with_context(|| file.display().to_string())?;
+    let definition = parse::parse(&text::read(file)?, given).with_context(|| file.display().to_string())?;
     for name in given.keys().filter(|name| !definition.used_arguments.contains(*name)) {
         let cause = format!("{} does not use the build argument {name}", file.display());
         ensure!(

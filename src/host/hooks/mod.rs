@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
 pub use self::pattern::Pattern;
@@ -191,10 +191,8 @@ impl Source {
 }
 
 fn parse(text: &str, path: &Path) -> Result<Hook> {
-    let hook: Hook = toml::from_str(text).map_err(|error| {
-        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
-        anyhow!("{}, line {}: {}", path.display(), 1 + memchr::memchr_iter(b'\n', before).count(), error.message())
-    })?;
+    let hook: Hook =
+        text::parse_toml(text).map_err(|(line, cause)| message!("{}, line {line}", path.display()).because(cause))?;
     let version = hook.version.unwrap_or(VERSION);
     ensure!(version == VERSION, "{}: this gpurun reads hooks of version {VERSION}, not {version}", path.display());
     let is_name = |name: &str| !name.is_empty() && !name.contains(['=', '\0']);

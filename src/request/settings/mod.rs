@@ -9,7 +9,7 @@ pub mod speed;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::FetchRequest;
@@ -108,14 +108,11 @@ fn configuration_folders() -> Vec<PathBuf> {
 
 /// Each file is checked alone, since only then does a mistake have a line.
 fn parse(text: &str) -> Result<(toml::Table, Settings)> {
-    let explain = |error: toml::de::Error| {
-        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
-    };
-    let table: toml::Table = text.parse().map_err(explain)?;
+    let explain = |(line, cause): (usize, Message)| message!("line {line}").because(cause);
+    let table: toml::Table = text::parse_toml(text).map_err(explain)?;
     let version = table.get("version").and_then(toml::Value::as_integer).unwrap_or(VERSION);
     ensure!(version == VERSION, message!("this gpurun reads version {VERSION}, not {version}").hint("upgrade gpurun"));
-    Ok((table, toml::from_str(text).map_err(explain)?))
+    Ok((table, text::parse_toml(text).map_err(explain)?))
 }
 
 fn lay_over(lower: &mut toml::Table, upper: toml::Table) {

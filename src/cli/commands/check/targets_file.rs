@@ -2,11 +2,10 @@
 //!
 //! Keys are read in any letter case and a driver may be a bare number, so the file is walked by hand, not by serde.
 
-use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -17,7 +16,7 @@ use crate::format::text;
 use crate::report::{Message, message};
 
 const VERSION: &str = "1";
-const SIZE_LIMIT: u64 = 1 << 20;
+const MAX_MEBIBYTES: u64 = 1;
 const TARGET_LIMIT: usize = 4096;
 /// The first is the documented one.
 const LIST_NAMES: &[&str] = &["target", "targets", "node", "nodes"];
@@ -29,16 +28,9 @@ type Mistake = (Range<usize>, Message);
 type Value<'a> = Spanned<DeValue<'a>>;
 
 pub fn read(path: &Path) -> Result<Vec<NodeType>> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(SIZE_LIMIT + 1).read_to_end(&mut bytes));
-    read.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= SIZE_LIMIT, "{} is larger than a targets file may be (1 MiB)", path.display());
-    let text = String::from_utf8(text::normalise(&bytes))
-        .map_err(|_| message!("{} is not UTF-8 text", path.display()).hint("save it again as UTF-8"))?;
-    parse(&text).map_err(|(span, cause)| {
-        let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-        message!("{}: line {line}", path.display()).because(cause).into()
-    })
+    let text = text::read_at_most(path, MAX_MEBIBYTES)?;
+    let place = |span: Range<usize>| message!("{}: line {}", path.display(), text::line_at(&text, span.start));
+    parse(&text).map_err(|(span, cause)| place(span).because(cause).into())
 }
 
 fn parse(text: &str) -> Result<Vec<NodeType>, Mistake> {
