@@ -2,39 +2,32 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
+use fluent_uri::UriRef;
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode as escape};
 use ureq::http::Uri;
 
-/// The text is left out of the error: it may hold a password or a signature.
+/// The text is left out of errors: it may hold a password or a signature.
+const INVALID: &str = "it is not a valid http:// or https:// address";
+const UNPRINTABLE: &AsciiSet = &CONTROLS.add(b' ');
+/// Servers send these in paths and queries, though RFC 3986 has none of them there.
+const UNUSUAL: &AsciiSet = &UNPRINTABLE.add(b'"').add(b'[').add(b']').add(b'^').add(b'{').add(b'|').add(b'}');
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
 pub fn parse(text: &str) -> Result<Uri> {
-    let without_fragment = text.split('#').next().unwrap_or_default();
-    let url = escape(without_fragment, |byte| byte.is_ascii_graphic()).parse::<Uri>().ok();
+    let url = escape(text, UNPRINTABLE).to_string().parse::<Uri>().ok();
     url.filter(|url| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some_and(|it| !it.is_empty()))
-        .ok_or_else(|| anyhow!("it is not a valid http:// or https:// address"))
+        .context(INVALID)
 }
 
-/// Where a `Location` header leads from `base`.
+/// Where a `Location` header leads from `base`. A whole address stays as it is, since it may be signed.
 pub fn join(base: &Uri, location: &str) -> Result<Uri> {
-    let scheme = base.scheme_str().unwrap_or("https");
-    let origin = format!("{scheme}://{}", base.authority().map_or("", |authority| authority.as_str()));
-    let has_scheme = location.split_once("://").is_some_and(|(first, _)| !first.contains(['/', '?']));
-    parse(&match location {
-        _ if has_scheme => location.to_owned(),
-        _ if location.starts_with("//") => format!("{scheme}:{location}"),
-        _ if location.starts_with('/') => format!("{origin}{location}"),
-        _ if location.starts_with('?') => format!("{origin}{}{location}", base.path()),
-        _ => {
-            let (mut folder, mut rest) = (parent(base.path()), location.trim_start_matches("./"));
-            while let Some(below) = rest.strip_prefix("../") {
-                (folder, rest) = (parent(folder), below);
-            }
-            format!("{origin}{folder}/{rest}")
-        }
-    })
-}
-
-fn parent(path: &str) -> &str {
-    path.rsplit_once('/').unwrap_or_default().0
+    let resolved = || {
+        let base = format!("{}://{}{}", base.scheme_str()?, authority(base), escape(base.path(), UNUSUAL));
+        let location = UriRef::parse(escape(location, UNUSUAL).to_string()).ok()?;
+        location.resolve_against(&fluent_uri::Uri::parse(base).ok()?).ok()
+    };
+    parse(location).or_else(|_| parse(resolved().context(INVALID)?.as_str()))
 }
 
 /// The host and port, without credentials.
@@ -66,24 +59,7 @@ pub fn is_loopback(url: &Uri) -> bool {
 
 /// A query, or the body of a form.
 pub fn form(fields: &[(&str, &str)]) -> String {
-    let is_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
-    fields.iter().map(|(name, value)| format!("{name}={}", escape(value, is_safe))).collect::<Vec<_>>().join("&")
-}
-
-pub fn unescape(text: &str) -> Vec<u8> {
-    let mut parts = text.split('%');
-    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
-    for part in parts {
-        match part.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
-            Some(byte) => bytes.extend([byte].iter().chain(&part.as_bytes()[2..])),
-            None => bytes.extend(b"%".iter().chain(part.as_bytes())),
-        }
-    }
-    bytes
-}
-
-fn escape(text: &str, is_safe: impl Fn(u8) -> bool) -> String {
-    text.bytes().map(|byte| if is_safe(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
+    fields.iter().map(|(name, value)| format!("{name}={}", escape(value, RESERVED))).collect::<Vec<_>>().join("&")
 }
 
 #[cfg(test)]
@@ -99,6 +75,8 @@ mod tests {
             ("/y?next=http://c", "https://a.example:5000/y?next=http://c"),
             ("y z", "https://a.example:5000/v2/x/y%20z"),
             ("./../y", "https://a.example:5000/v2/y"),
+            ("a/../b?c[]=|#part", "https://a.example:5000/v2/x/b?c%5B%5D=%7C"),
+            ("https://b.example/a/../b?c=|#part", "https://b.example/a/../b?c=|"),
             ("?new", "https://a.example:5000/v2/x/blob?new"),
         ];
         for (location, expected) in cases {

@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::percent_decode_str;
 use ureq::http::{Method, Uri};
 
 use super::download::Download;
 use super::http::{Client, Request, Response};
 use super::retry::Patience;
-use super::url;
 use crate::cache::atomic_file::AtomicFile;
 use crate::report::message;
 
@@ -47,7 +47,8 @@ pub fn download(url: &Uri, target: &AtomicFile) -> Result<String> {
 /// A name and a password in the address become a header, which no redirect to another host takes along.
 fn request(url: &Uri, patience: Patience) -> Request {
     let pair = url.authority().and_then(|authority| authority.as_str().rsplit_once('@')).map(|(pair, _)| pair);
-    let authorization = pair.map(|pair| format!("Basic {}", BASE64_STANDARD.encode(url::unescape(pair))));
+    let authorization =
+        pair.map(|pair| format!("Basic {}", BASE64_STANDARD.encode(percent_decode_str(pair).collect::<Vec<u8>>())));
     Request { authorization, ..Request::get(url.clone(), patience) }
 }
 
