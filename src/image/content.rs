@@ -10,7 +10,7 @@ use crate::format::ext;
 use crate::format::fields::Fields;
 use crate::format::region::Region;
 use crate::format::sif::read::{self, Sif};
-use crate::format::sif::{Descriptor, file_system};
+use crate::format::sif::{Descriptor, file_system, kind};
 use crate::report::message;
 
 /// Enough for a launch line and the superblock after it.
@@ -40,6 +40,20 @@ impl Content {
             Err(_) if given.is_dir() => return Ok(Content::Bare(Volume { path, storage: Storage::Directory })),
             Err(_) => return Err(diagnose::special_file(given, given.metadata().map_err(unopened)?.file_type())),
         };
+        Content::of_file(whole, path, given)
+    }
+
+    /// For a file that has no path yet. Messages call it `name`.
+    pub fn of_unnamed(whole: Region, name: &Path) -> Result<Content> {
+        Content::of_file(whole, name.into(), name)
+    }
+
+    /// Whether it is one of SingularityCE's OCI-SIF files.
+    pub fn is_oci_sif(&self) -> bool {
+        matches!(self, Content::Sif(file) if file.sif.root().is_none() && file.sif.find(kind::OCI_INDEX, None).is_some())
+    }
+
+    fn of_file(whole: Region, path: PathBuf, given: &Path) -> Result<Content> {
         let start = read_start(&path, &whole)?;
 
         if read::has_magic(&start) {

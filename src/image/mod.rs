@@ -23,7 +23,7 @@ pub use self::extraction::extract;
 use self::merged::Merged;
 pub use self::paths::{Child, Resolved, children, find, read_file, resolve};
 pub use self::volume::{Storage, Volume};
-use crate::format::sif::{kind, role};
+use crate::format::sif::role;
 use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::Tree;
 use crate::report::message;
@@ -52,7 +52,11 @@ pub struct Image {
 impl Image {
     /// Opens an image by its content. The error names the cause and the remedy.
     pub fn open(path: &Path) -> Result<Image> {
-        match Content::open(path)? {
+        Image::of_content(Content::open(path)?, path)
+    }
+
+    pub fn of_content(content: Content, path: &Path) -> Result<Image> {
+        match content {
             Content::Bare(volume) => Image::of_volumes(volume, &[]),
             Content::Sif(file) => Image::of_sif(file, path),
         }
@@ -114,10 +118,4 @@ impl Image {
         let hint = format!("use an image for {native}; `gpurun pull --arch {native}` fetches one from a registry");
         bail!(message!("{} is for the architecture {foreign}, but this node is {node}", self.path.display()).hint(hint))
     }
-}
-
-/// Whether `path` is one of SingularityCE's OCI-SIF files. It reads only the table of objects.
-pub fn is_oci_sif(path: &Path) -> bool {
-    matches!(Content::open(path), Ok(Content::Sif(file))
-        if file.sif.root().is_none() && file.sif.find(kind::OCI_INDEX, None).is_some())
 }

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
 use super::archive::{self, Archive};
 use super::convert::{self, Conversion};
 use super::{Fetch, IMAGE_MODE};
 use crate::cache::atomic_file::AtomicFile;
+use crate::image::Image;
 use crate::image::content::Content;
-use crate::image::{self, Image};
 
 pub struct Converted {
     pub file: AtomicFile,
@@ -26,24 +26,18 @@ impl Converted {
         folder: &Path,
         conversion: Conversion,
     ) -> Result<Converted> {
-        let path = file.path();
-        let unnamed =
-            |error: anyhow::Error| anyhow!(format!("{error:#}").replace(&*path.to_string_lossy(), "the download"));
-        let is_archive = archive::is_archive(&path, false);
-        if !is_archive {
-            Content::open(&path).map_err(unnamed)?;
-        }
-        let keeps_packing = conversion.is_default() || conversion.is_brief && !conversion.fixes_permissions;
-        if keeps_packing && !is_archive && !image::is_oci_sif(&path) {
-            return Ok(Converted { file, version });
-        }
         let converted = AtomicFile::create(folder, IMAGE_MODE)?;
-        if is_archive {
-            Archive { path: path.clone(), selector: None, prefers_oci: false }.convert(fetch, &converted, conversion)
+        if archive::is_archive(&file.path(), false) {
+            Archive { path: file.path(), selector: None, prefers_oci: false }.convert(fetch, &converted, conversion)?;
         } else {
-            Image::open(&path).and_then(|image| convert::from_image(&image, &converted, conversion))
+            let name = Path::new("the download");
+            let content = Content::of_unnamed(file.region()?, name)?;
+            let keeps_packing = conversion.is_default() || conversion.is_brief && !conversion.fixes_permissions;
+            if keeps_packing && !content.is_oci_sif() {
+                return Ok(Converted { file, version });
+            }
+            convert::from_image(&Image::of_content(content, name)?, &converted, conversion)?;
         }
-        .map_err(unnamed)?;
         Ok(Converted { file: converted, version })
     }
 }

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
 use ureq::http::Uri;
 
 use super::archive::{self, Archive};
@@ -17,8 +18,9 @@ use super::remote::retry::Patience;
 use super::remote::{pull, url, web};
 use super::{Converted, Fetch, IMAGE_MODE};
 use crate::cache::atomic_file::AtomicFile;
-use crate::image::{self, Image};
-use crate::report::{Message, message};
+use crate::image::Image;
+use crate::image::content::Content;
+use crate::report::message;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -83,7 +85,9 @@ impl Source {
             Ok(it) if (it.is_dir() || it.is_file()) && archive::is_archive(path, it.is_dir()) => {
                 Source::Archive(Archive { path: path.to_owned(), selector: None, prefers_oci: false })
             }
-            Ok(it) if it.is_file() && image::is_oci_sif(path) => Source::OciSif(path.to_owned()),
+            Ok(it) if it.is_file() && Content::open(path).is_ok_and(|it| it.is_oci_sif()) => {
+                Source::OciSif(path.to_owned())
+            }
             _ => Source::Plain(path.to_owned()),
         }
     }
@@ -202,7 +206,7 @@ fn with_selector(text: &[u8], prefers_oci: bool) -> Result<Source> {
         }
     }
     let path = Path::new(OsStr::from_bytes(text));
-    let cause = path.metadata().err().map(Message::from).unwrap_or_default().text.to_lowercase();
+    let cause = nix::sys::stat::stat(path).err().map_or("", Errno::desc).to_lowercase();
     bail!(message!("cannot open {}: {cause}", path.display()).hint("check the path, and that this node has it"))
 }
 

@@ -18,7 +18,8 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::limits::TEXT_BYTES;
 use super::syntax::{Access, Action, Descriptor, Redirect};
-use super::{Bytes, Outcome, Powers, Shell, as_path, cause_of, decimal, integer, shown};
+use super::{Bytes, Outcome, Powers, Shell, as_path, decimal, integer, shown};
+use crate::report::Message;
 use crate::sys::process;
 
 /// `None` is a descriptor that the script closed.
@@ -227,7 +228,7 @@ impl Shell {
     /// Reports a failed system call, unless it failed because time is up.
     pub(super) fn fail_on(&self, name: &[u8], error: &io::Error) -> Outcome {
         self.check_time()?;
-        self.fail(format_args!("{}: {}", shown(name), cause_of(error)))
+        self.fail(format_args!("{}: {}", shown(name), Message::from(error)))
     }
 }
 

@@ -281,10 +281,3 @@ fn decimal(number: impl Display) -> Bytes {
 fn integer(text: &[u8]) -> Option<i64> {
     std::str::from_utf8(text).ok()?.trim().parse().ok()
 }
-
-/// An error's text without Rust's `(os error 2)`.
-fn cause_of(error: &std::io::Error) -> String {
-    error
-        .raw_os_error()
-        .map_or_else(|| error.to_string(), |code| nix::errno::Errno::from_raw(code).desc().to_lowercase())
-}

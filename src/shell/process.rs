@@ -14,8 +14,9 @@ use nix::unistd::{Pid, pipe2};
 use super::descriptors::await_ready;
 use super::program::{NotRunnable, execute, find_program};
 use super::syntax::{Access, Action, Chain, Command, Kind, List, Redirect};
-use super::{Bytes, Flow, Outcome, Powers, Shell, Stop, cause_of, shown};
+use super::{Bytes, Flow, Outcome, Powers, Shell, Stop, shown};
 use crate::report;
+use crate::report::Message;
 use crate::sys::process;
 
 /// How many processes a script may have at once. Each fork passes on a share, so a fork bomb runs dry.
@@ -78,7 +79,7 @@ fn only_command(list: &List) -> Option<&Command> {
 
 impl Shell {
     fn system_failure(&self, error: impl Into<io::Error>) -> Flow {
-        self.give_up(format_args!("cannot start a process: {}", cause_of(&error.into())))
+        self.give_up(format_args!("cannot start a process: {}", Message::from(error.into())))
     }
 
     /// The ends for reading and for writing.
@@ -248,7 +249,7 @@ impl Shell {
         self.status = self.wait_for(child)?;
         self.substitution_status = self.status;
         let mut output = output
-            .map_err(|error| self.give_up(format_args!("cannot take a command's output: {}", cause_of(&error))))?;
+            .map_err(|error| self.give_up(format_args!("cannot take a command's output: {}", Message::from(error))))?;
         output.retain(|&byte| byte != 0);
         while output.pop_if(|byte| *byte == b'\n').is_some() {}
         Ok(output)
@@ -271,7 +272,7 @@ impl Shell {
         let replace = |shell: &mut Shell| {
             let error =
                 shell.descriptors.install().err().unwrap_or_else(|| execute(&path, command, &shell.exported()).into());
-            report::warning(shell.placed(format_args!("{name}: {}", cause_of(&error))));
+            report::warning(shell.placed(format_args!("{name}: {}", Message::from(&error))));
             process::exit_now(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
         };
         if is_last {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use ureq::http::{Method, StatusCode, Uri};
 
 use super::challenge::Challenge;
@@ -13,7 +13,6 @@ use super::url;
 use crate::pull::Fetch;
 use crate::pull::credentials::{self, Credential, Secret};
 use crate::pull::reference::{DOCKER_HUB, registry_name};
-use crate::report::message;
 use crate::request::Persona;
 
 const DOCKER_HUB_SERVER: &str = "registry-1.docker.io";
@@ -158,9 +157,8 @@ impl<'a> Endpoint<'a> {
             (401 | 403, None) => format!("check the image's name; a private image needs {login}"),
             (404, _) => "check the image's name and tag".into(),
             (407, _) => "put your name and password in the proxy's variable: http://NAME:PASSWORD@HOST:PORT".into(),
-            (400, _) if explanation.contains("HTTPS") => "leave out --no-https".into(),
-            _ => return anyhow!(explanation),
+            _ => return explanation.into(),
         };
-        message!("{explanation}").hint(hint).into()
+        explanation.hint(hint).into()
     }
 }

@@ -207,17 +207,18 @@ impl Response {
     }
 
     /// `HOST answers 404 Not Found`, with the server's own words if it has any.
-    pub fn into_explanation(self) -> String {
-        let summary = format!("{} answers {}", self.host(), self.status());
+    pub fn into_explanation(self) -> Message {
+        let summary = message!("{} answers {}", self.host(), self.status());
+        let is_bad_request = self.status() == StatusCode::BAD_REQUEST;
         let body = self.into_bytes(MAX_EXPLANATION).unwrap_or_default();
         let json: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
         let plain = str::from_utf8(&body).ok().filter(|text| text.contains("HTTPS server"));
-        match json["errors"][0]["message"].as_str().or(json["details"].as_str()).or(plain) {
-            Some(words) => {
-                format!("{summary}: {}", report::printable(words.trim().chars().take(300).collect::<String>()))
-            }
-            None => summary,
+        let words = json["errors"][0]["message"].as_str().or(json["details"].as_str()).or(plain).unwrap_or_default();
+        let explanation = summary.because(report::printable(words.trim().chars().take(300).collect::<String>()));
+        if is_bad_request && words.contains("HTTPS") {
+            return explanation.hint("it wants HTTPS: write https:// in an address, and leave out --no-https");
         }
+        explanation
     }
 
     fn unless_busy(self) -> Result<Response> {
@@ -235,7 +236,6 @@ impl Response {
         } else {
             "try again later"
         };
-        Err(Failure { kind: Kind::Passing { retry_after }, message: Message::from(self.into_explanation()).hint(hint) }
-            .into())
+        Err(Failure { kind: Kind::Passing { retry_after }, message: self.into_explanation().hint(hint) }.into())
     }
 }

@@ -9,7 +9,6 @@ use super::download::Download;
 use super::http::{Client, Request, Response};
 use super::retry::Patience;
 use crate::cache::atomic_file::AtomicFile;
-use crate::report::message;
 
 /// What a server says about a file's version: its tag, its date and its size, any of which may be missing.
 fn stamp(response: &Response) -> String {
@@ -54,7 +53,7 @@ fn request(url: &Uri, patience: Patience) -> Request {
 
 fn successful(response: Response) -> Result<Response> {
     if !response.status().is_success() {
-        bail!(message!("{}", response.into_explanation()).hint("check the address, and that it needs no login"));
+        bail!(response.into_explanation().hint("check the address, and that it needs no login"));
     }
     Ok(response)
 }

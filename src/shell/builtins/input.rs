@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use nix::poll::PollFlags;
 
 use super::Parsed;
+use crate::report::Message;
 use crate::shell::descriptors::await_ready;
 use crate::shell::variables::split_target;
-use crate::shell::{Bytes, Outcome, Shell, cause_of, decimal, integer, shown};
+use crate::shell::{Bytes, Outcome, Shell, decimal, integer, shown};
 
 /// A byte of a line, and whether a backslash protected it.
 type Marked = (u8, bool);
@@ -18,7 +19,7 @@ fn input(shell: &Shell, parsed: &Parsed) -> Outcome<Rc<File>> {
     let number = parsed.value(b'u').map_or(Ok(0), |number| shell.number(number))?;
     shell
         .descriptor(number.try_into().unwrap_or(-1))
-        .map_err(|error| shell.abandon(format_args!("read: {}", cause_of(&error))))
+        .map_err(|error| shell.abandon(format_args!("read: {}", Message::from(error))))
 }
 
 fn delimiter(parsed: &Parsed) -> u8 {
