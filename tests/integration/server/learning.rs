@@ -83,6 +83,16 @@ fn a_profile_brings_files_before_the_job_asks_for_them() {
 }
 
 #[test]
+fn the_server_finds_a_relative_cache_where_the_launch_began() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    pack_large(&scratch, 1, 12);
+    let job = Paused::start(&scratch, "GPURUN_CACHEDIR=near gpurun", "cat /large >/dev/null; pause");
+    wait_until("the profile is saved", || scratch.path("near/gpurun/learnt/profiles").exists());
+    job.resume().succeeds();
+}
+
+#[test]
 fn an_image_rewritten_in_place_is_not_served_from_the_cache() {
     require!(Fixtures);
     let scratch = Scratch::new();

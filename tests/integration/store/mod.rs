@@ -9,5 +9,6 @@ mod layout;
 mod network;
 mod outputs;
 mod pulling;
+mod refusals;
 pub(crate) mod registry;
 mod server;
