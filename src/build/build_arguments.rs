@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use super::Arguments;
+use super::parse::{is_blank, require_one_line};
 use crate::format::text;
 
 pub type Values = BTreeMap<String, String>;
@@ -23,8 +24,12 @@ pub fn split(text: &str) -> Result<(String, String)> {
 pub fn given(arguments: &Arguments) -> Result<Values> {
     let mut values = Values::new();
     if let Some(file) = &arguments.build_arg_file {
-        for (number, line) in (1..).zip(text::read(file)?.lines()).filter(|(_, line)| !super::parse::is_blank(line)) {
-            values.extend([split(line).with_context(|| format!("{}: line {number}", file.display()))?]);
+        for (number, line) in (1..).zip(text::read(file)?.lines()) {
+            let place = || format!("{}: line {number}", file.display());
+            require_one_line(line).with_context(place)?;
+            if !is_blank(line) {
+                values.extend([split(line).with_context(place)?]);
+            }
         }
     }
     for text in &arguments.build_arg {

@@ -130,6 +130,15 @@ pub fn is_blank(line: &str) -> bool {
     matches!(line.trim_start().chars().next(), None | Some('#'))
 }
 
+/// A comment would swallow the lines behind a carriage return.
+pub fn require_one_line(line: &str) -> Result<()> {
+    ensure!(
+        !line.trim_end().contains('\r'),
+        message!("a carriage return has no line feed after it").hint("save the file again with Unix line endings")
+    );
+    Ok(())
+}
+
 fn without_comment(line: &str) -> &str {
     let start = line.match_indices('#').find(|(index, _)| line[..*index].ends_with(char::is_whitespace));
     line[..start.map_or(line.len(), |(index, _)| index)].trim()
@@ -242,6 +251,9 @@ impl Reader<'_> {
     }
 
     fn line(&mut self, stage: &mut Stage, number: usize, written: &str) -> Result<()> {
+        if stage.sections.is_empty() {
+            require_one_line(written)?;
+        }
         let line = if written.contains("{{") { self.fill_in(written)? } else { written.into() };
         self.definition.text.extend([&line, "\n"]);
         if let Some(name) = section_name(written)? {

@@ -258,6 +258,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn every_name_of_an_architecture_is_known() {
+        let names = ARCHITECTURE_ALIASES.into_iter().flat_map(<[&str; 2]>::from);
+        for name in names.chain(["s390x", "riscv64", "linux/amd64/v3", "arm64/v8.2"]) {
+            assert!(Platform::new(Some(name)).is_known(), "{name}");
+        }
+    }
+
+    #[test]
     fn an_index_gives_the_plainest_variant_of_the_architecture_and_never_an_attestation() {
         let offered = [
             "unknown/unknown",

@@ -74,11 +74,15 @@ fn what_is_written_is_refused_before_a_script_runs_or_a_folder_is_made() {
     require!(Fixtures);
     let s = with_definition();
     s.write("late.def", s.read("x.def") + "Bootstrap: docker\nFrom: Ubuntu\n");
+    s.write("values", "# comment\rA=1\r");
+    s.write("return.def", s.read("x.def").replace('\n', "\r"));
     s.write("post.def", s.read("x.def").replace("%pre", "%post"));
     for (variable, words, cause) in [
         ("", "build --bind /a:b x.sif x.def", "bad bind /a:b"),
         ("", "build --mount src=/a x.sif x.def", "no destination"),
         ("", "build --bind absent:/a x.sif post.def", "cannot bind absent"),
+        ("", "build --build-arg-file values x.sif x.def", "values: line 1: a carriage return"),
+        ("", "build x.sif return.def", "return.def: line 1: a carriage return"),
         ("", "build x.sif late.def", "late.def: line 5"),
         ("APPTAINER_BINDPATH=/a:b", "build x.sif x.def", "bad bind /a:b"),
         ("GPURUN_NV=bogus", "build --nv x.sif x.def", "GPURUN_NV=bogus"),
