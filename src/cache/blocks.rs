@@ -12,7 +12,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use nix::sys::statfs::fstatfs;
@@ -25,6 +25,7 @@ use super::eviction::{DAY, Rule, evict};
 use super::folders;
 use crate::format::squashfs::read::BlockCache;
 use crate::request::settings::speed::SpeedSettings;
+use crate::sys::lock;
 
 const FOLDER: &str = "blocks";
 const VERSION: u32 = 1;
@@ -297,8 +298,4 @@ fn read_slots(file: &File, position: u64) -> io::Result<Vec<Slot>> {
     let slots = bytes.as_chunks().0.iter().map(Slot::from_bytes);
     let belongs = |slot: &Slot| u64::from(slot.position ^ position as u32) < SPAN;
     Ok(slots.map(|slot| Slot { length: if belongs(&slot) { slot.length } else { 0 }, ..slot }).collect())
-}
-
-fn lock(pending: &Mutex<Pending>) -> MutexGuard<'_, Pending> {
-    pending.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,7 +11,7 @@ use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use nix::dir::Dir;
 use nix::errno::Errno;
@@ -21,6 +21,7 @@ use nix::unistd::{Whence, lseek};
 use xattr::FileExt as _;
 
 use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree, list_names};
+use crate::sys::lock;
 
 const ROOT: NodeId = 0;
 /// How many descriptors stay open for the next call.
@@ -59,16 +60,12 @@ impl Directory {
         Ok(directory)
     }
 
-    fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn node(&self, id: NodeId) -> io::Result<Node> {
-        Ok(self.known().nodes.get(id as usize).ok_or(Errno::ESTALE)?.clone())
+        Ok(lock(&self.known).nodes.get(id as usize).ok_or(Errno::ESTALE)?.clone())
     }
 
     fn remember(&self, parent: NodeId, name: &OsStr, status: &FileStat) -> NodeId {
-        let Known { nodes, ids, .. } = &mut *self.known();
+        let Known { nodes, ids, .. } = &mut *lock(&self.known);
         *ids.entry((status.st_dev, status.st_ino)).or_insert_with(|| {
             nodes.push(Node { parent, name: name.into(), attributes: attributes(status) });
             nodes.len() as NodeId - 1
@@ -82,7 +79,7 @@ impl Directory {
             if next == ROOT {
                 break self.root.clone();
             }
-            if let Some((_, file)) = self.known().recent.iter().find(|(open, _)| *open == next) {
+            if let Some((_, file)) = lock(&self.known).recent.iter().find(|(open, _)| *open == next) {
                 break file.clone();
             }
             let node = self.node(next)?;
@@ -97,7 +94,7 @@ impl Directory {
             };
             let flags = purpose | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
             file = Arc::new(openat(&*file, &*node.name, flags, Mode::empty())?.into());
-            let recent = &mut self.known().recent;
+            let recent = &mut lock(&self.known).recent;
             recent.truncate(RECENT - 1);
             recent.push_front((id, file.clone()));
         }

@@ -5,13 +5,14 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 
 use super::children;
 use super::layer::{self, Layer};
 use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree, list_names};
+use crate::sys::lock;
 
 /// A node of one layer, by the layer's index.
 type Part = (usize, NodeId);
@@ -36,12 +37,8 @@ impl Merged {
         Merged { layers: layers.into_iter().map(|(tree, _)| Layer(tree)).collect(), known: Mutex::new(known) }
     }
 
-    fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn parts(&self, id: NodeId) -> io::Result<Arc<[Part]>> {
-        Ok(self.known().nodes.get(id as usize).ok_or(Errno::ESTALE)?.clone())
+        Ok(lock(&self.known).nodes.get(id as usize).ok_or(Errno::ESTALE)?.clone())
     }
 
     fn top(&self, id: NodeId) -> io::Result<(&Layer, NodeId)> {
@@ -74,7 +71,7 @@ impl Tree for Merged {
             }
         }
         let Some(&top) = parts.first() else { return Ok(None) };
-        let Known { nodes, ids } = &mut *self.known();
+        let Known { nodes, ids } = &mut *lock(&self.known);
         Ok(Some(*ids.entry(top).or_insert_with(|| {
             nodes.push(parts.into());
             nodes.len() as NodeId - 1

@@ -73,7 +73,7 @@ impl Volume {
             Some(id) if !ids.is_empty() => {
                 message!("{} has no partition {id}", path.display()).hint(format!("choose {}", ids.join(" or ")))
             }
-            _ => message!("{} is a SIF with no partition", path.display()).hint("bind a SquashFS or ext3 image").into(),
+            _ => message!("{} is a SIF with no partition", path.display()).hint("bind a SquashFS or ext3 image"),
         })?)
     }
 

@@ -17,7 +17,6 @@ mod remote;
 mod source;
 
 use std::ffi::OsStr;
-
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -42,20 +41,6 @@ use crate::sys::{child, namespace};
 const IMAGE_MODE: u32 = 0o755;
 const TASK: &str = "prepare the image";
 
-/// A local image that `Image::open` can read. A temporary one is deleted when this is dropped, so open it first.
-struct Located {
-    path: PathBuf,
-    is_temporary: bool,
-}
-
-impl Drop for Located {
-    fn drop(&mut self) {
-        if self.is_temporary {
-            let _ = std::fs::remove_file(&self.path);
-        }
-    }
-}
-
 /// Opens whatever names an image, fetching and converting it if need be. The caller still has one thread afterwards.
 pub fn open(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Result<Image> {
     // The usual image is opened only once: on Lustre, each time is a request to the metadata server.
@@ -65,18 +50,14 @@ pub fn open(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> R
     {
         return Image::of_sif(file, reference.as_ref());
     }
-    Image::open(&locate(reference, request, settings)?.path)
-}
-
-fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Result<Located> {
     let source = match Source::parse(reference)? {
-        Source::Plain(path) => return Ok(Located { path, is_temporary: false }),
+        Source::Plain(path) => return Image::open(&path),
         source => source,
     };
     let fetch = &Fetch::new(request, settings);
     let entry = Cached::find(&source, fetch);
-    if let Some(path) = entry.as_ref().and_then(|entry| entry.trusted_image()) {
-        return Ok(Located { path, is_temporary: false });
+    if let Some(path) = entry.as_ref().and_then(Cached::trusted_image) {
+        return Image::open(&path);
     }
     let (path, is_temporary) = child::run(TASK, || {
         let cached = entry.map_or(Ok(None), |entry| entry.obtain(Purpose::Launch))?;
@@ -84,7 +65,11 @@ fn locate(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> Res
         let path = cached.map_or_else(|| make_temporary(&source, fetch), Ok)?;
         Ok((path.into_os_string(), is_temporary))
     })?;
-    Ok(Located { path: path.into(), is_temporary })
+    let image = Image::open(path.as_ref());
+    if is_temporary {
+        let _ = std::fs::remove_file(path);
+    }
+    image
 }
 
 fn make_temporary(source: &Source, fetch: &Fetch) -> Result<PathBuf> {

@@ -11,3 +11,10 @@ pub mod namespace;
 pub mod process;
 pub mod root;
 pub mod socket;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Goes on after a holder has panicked: that costs its own request, and not the other threads'.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

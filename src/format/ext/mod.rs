@@ -17,7 +17,7 @@ use std::io;
 use std::ops::ControlFlow;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 
@@ -27,6 +27,7 @@ use self::inode::Inode;
 pub use self::superblock::{Superblock, declared_size};
 use super::region::Region;
 use super::tree::{Attributes, Entry, Kind, NodeId, Tree};
+use crate::sys::lock;
 
 const ROOT: NodeId = 2;
 /// `PATH_MAX`.
@@ -147,12 +148,11 @@ impl<T> Cache<T> {
 
     /// `load` gives the value's size in bytes with it.
     fn get_or_load(&self, key: u64, load: impl FnOnce() -> io::Result<(usize, T)>) -> io::Result<Arc<T>> {
-        let lock = || self.content.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(value) = lock().1.get(&key) {
+        if let Some(value) = lock(&self.content).1.get(&key) {
             return Ok(value.clone());
         }
         let (size, value) = load()?;
-        let (used, values) = &mut *lock();
+        let (used, values) = &mut *lock(&self.content);
         // Of a value larger than the whole cache, only a part counts, so that its neighbours do not keep evicting it.
         let size = size.min(self.capacity * 3 / 4);
         if *used + size > self.capacity {

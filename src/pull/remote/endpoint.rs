@@ -7,13 +7,14 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use ureq::http::{Method, StatusCode, Uri};
 
 use super::challenge::Challenge;
-use super::http::{Client, Request, Response, lock};
+use super::http::{Client, Request, Response};
 use super::retry::{Failure, Kind, Patience};
 use super::url;
 use crate::pull::Fetch;
 use crate::pull::credentials::{self, Credential, Secret};
 use crate::pull::reference::{DOCKER_HUB, registry_name};
 use crate::request::Persona;
+use crate::sys::lock;
 
 const DOCKER_HUB_SERVER: &str = "registry-1.docker.io";
 const MAX_TOKEN_ANSWER: u64 = 1 << 20;

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
@@ -18,6 +18,7 @@ use super::tls::TlsConnector;
 use super::url;
 use crate::report::{self, Message, message};
 use crate::request::variables;
+use crate::sys::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -116,10 +117,6 @@ fn new_agent(proxy: Option<Proxy>) -> Agent {
     let connector =
         ForwardingConnector.chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(TlsConnector);
     Agent::with_parts(config.build(), connector, DefaultResolver::default())
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn explain(error: ureq::Error, host: &str, proxy_variable: Option<&str>, has_answered: bool) -> Error {
