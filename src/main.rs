@@ -1,5 +1,5 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    gpurun::cli::run().into()
+    gpurun::run().into()
 }

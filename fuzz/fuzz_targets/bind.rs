@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use gpurun::request::bind::Bind;
+use gpurun::Bind;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let _ = (Bind::parse_list(OsStr::from_bytes(data)), Bind::parse_mounts(OsStr::from_bytes(data)));

@@ -1,6 +1,6 @@
 #![no_main]
 
-use gpurun::build::parse::{Values, parse};
+use gpurun::{Values, parse};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = parse(text, &Values::from([("NAME".into(), "value".into())]));

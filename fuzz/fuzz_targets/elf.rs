@@ -1,6 +1,6 @@
 #![no_main]
 
-use gpurun::format::elf::{Contents, Elf};
+use gpurun::{Contents, Elf};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     if let Ok(Some(elf)) = Elf::open(Contents::of_bytes(data)) {

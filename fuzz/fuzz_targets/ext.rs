@@ -1,6 +1,6 @@
 #![no_main]
 
-use gpurun::format::ext::Ext;
+use gpurun::Ext;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     if let Ok(tree) = Ext::open(gpurun_fuzz::region(data)) {

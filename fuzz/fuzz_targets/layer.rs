@@ -3,10 +3,7 @@
 use std::io::{self, Read};
 use std::num::NonZeroUsize;
 
-use gpurun::format::squashfs::read::Squashfs;
-use gpurun::format::squashfs::write::{Compression, Packing, Writer};
-use gpurun::pull::layers::{Layer, flatten, tarball};
-use gpurun::report::progress::Task;
+use gpurun::{Compression, Layer, Packing, Squashfs, Task, Writer, flatten, tarball};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     // A sparse entry may rightly claim a terabyte of zeros, which is no finding.

@@ -1,6 +1,6 @@
 #![no_main]
 
-use gpurun::format::ld_cache::Cache;
+use gpurun::Cache;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     if let Ok(cache) = Cache::parse(data) {

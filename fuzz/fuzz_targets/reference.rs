@@ -1,7 +1,6 @@
 #![no_main]
 
-use gpurun::pull::Source;
-use gpurun::pull::reference::Reference;
+use gpurun::{Reference, Source};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     // Nothing is ever fetched.

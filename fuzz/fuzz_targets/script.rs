@@ -1,6 +1,6 @@
 #![no_main]
 
-use gpurun::shell::parse::Parser;
+use gpurun::Parser;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     // Nothing is ever executed.

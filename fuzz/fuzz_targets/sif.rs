@@ -2,8 +2,7 @@
 
 use std::io::Write;
 
-use gpurun::image::metadata::Metadata;
-use gpurun::image::{Image, Volume};
+use gpurun::{Image, Metadata, Volume};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let mut file = tempfile::NamedTempFile::new().unwrap();

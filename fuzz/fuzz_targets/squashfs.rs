@@ -1,6 +1,6 @@
 #![no_main]
 
-use gpurun::format::squashfs::read::Squashfs;
+use gpurun::Squashfs;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     if let Ok(tree) = Squashfs::open(gpurun_fuzz::region(data)) {

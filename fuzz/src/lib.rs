@@ -4,8 +4,7 @@ use std::io::Write;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use gpurun::format::region::Region;
-use gpurun::format::tree::{Kind, Tree};
+use gpurun::{Kind, Region, Tree};
 
 /// A damaged tree may have cycles.
 const MAX_NODES: usize = 64;

@@ -1,4 +1,6 @@
 //! Tests of the real binary, run as an unprivileged user.
+// The tests have variables of their own.
+#![allow(clippy::disallowed_methods)]
 
 mod check;
 mod cluster;

@@ -47,7 +47,7 @@ pub fn start(plan: &Plan, held: Held, settings: &Settings, [output, errors]: [Fi
     reports.read_to_string(&mut lines)?;
     let init = lines.lines().find_map(|line| line.parse().ok()).filter(|_| lines.lines().any(|line| line == READY));
     // The launch has printed its own error.
-    Ok(init.map(Pid::from_raw).and_then(Identity::of).ok_or(report::exit(LAUNCH_FAILED))?)
+    init.map(Pid::from_raw).and_then(Identity::of).ok_or_else(|| report::exit(LAUNCH_FAILED))
 }
 
 impl Background {

@@ -1,10 +1,6 @@
 //! Damaged ELF files, fatbins and file systems.
 
-use gpurun::cuda::inspect::{Depth, Inspector};
-use gpurun::cuda::rules::{Gpu, Target, Verdict, judge};
-use gpurun::format::elf::Contents;
-use gpurun::format::fatbin::{Container, Version};
-use gpurun::image::Image;
+use gpurun::{Container, Contents, Depth, Gpu, Image, Inspector, Target, Verdict, Version, judge};
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 

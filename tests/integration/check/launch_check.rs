@@ -3,9 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use gpurun::cuda::launch_check::{Decision, Launch, decide_afresh};
-use gpurun::image::Image;
-use gpurun::request::CudaCheck;
+use gpurun::{CudaCheck, Decision, Image, Launch, decide_afresh};
 
 use super::root::*;
 use crate::support::*;

@@ -1,6 +1,6 @@
 //! Reading definitions, right and wrong.
 
-use gpurun::build::parse::{Values, parse};
+use gpurun::{Values, parse};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gpurun::shell::{Powers, Shell, Stop};
+use gpurun::{Powers, Shell, Stop};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -122,7 +122,7 @@ proptest! {
     #[test]
     fn quoted_text_reads_back_unchanged(text in prop::collection::vec(prop_oneof![1..=255_u8, 10..14_u8], 0..40)) {
         let mut shell = shell();
-        shell.source(Path::new("quoted"), &[b"x=", &gpurun::shell::quote(&text)[..]].concat()).unwrap();
+        shell.source(Path::new("quoted"), &[b"x=", &gpurun::quote(&text)[..]].concat()).unwrap();
         prop_assert_eq!(shell.get("x"), Some(&text[..]));
     }
 }

@@ -1,6 +1,6 @@
 //! What is no image gets one message, with the cause and the remedy.
 
-use gpurun::format::sif::{DESCRIPTOR_SIZE, kind};
+use gpurun::{DESCRIPTOR_SIZE, kind};
 
 use super::*;
 

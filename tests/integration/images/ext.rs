@@ -43,7 +43,7 @@ fn a_listing_goes_on_from_any_position() {
     let tree = Image::open(&fixture("data.img")).unwrap().tree;
     let (mut names, mut position) = (Vec::new(), 0);
     for _ in 0..5 {
-        let mut take_one = |entry: gpurun::format::tree::Entry| {
+        let mut take_one = |entry: gpurun::Entry| {
             names.push((entry.name.to_owned(), entry.next));
             ControlFlow::Break(())
         };
@@ -67,7 +67,7 @@ fn a_journal_gives_what_was_committed_and_not_revoked() {
     for (layout, journal) in [("-t ext3", ""), ("-t ext4 -O 64bit", "-c -v 3"), ("-t ext4 -O ^64bit", "-c -v 2")] {
         scratch.bash(script).args([layout, journal]).run().succeeds();
         let tree = Image::open(&scratch.path("e.img")).unwrap().tree;
-        let start = |name: &str| image::read_file(&*tree, name.as_ref(), 1024).unwrap().unwrap()[..3].to_vec();
+        let start = |name: &str| gpurun::read_file(&*tree, name.as_ref(), 1024).unwrap().unwrap()[..3].to_vec();
         assert_eq!(["committed", "revoked", "open"].map(start), [b"new", b"old", b"old"], "{layout}");
         assert_same_tree(
             &describe_image(&scratch.path("e.img")),
@@ -83,7 +83,7 @@ fn explore(tree: &dyn Tree) -> usize {
     for _ in 0..100 {
         let Some(id) = pending.pop() else { break };
         let outcome = tree.attributes(id).and_then(|attributes| match attributes.kind {
-            Kind::Directory => image::children(tree, id).map(|all| pending.extend(all.iter().map(|child| child.id))),
+            Kind::Directory => gpurun::children(tree, id).map(|all| pending.extend(all.iter().map(|child| child.id))),
             Kind::Symlink => tree.read_link(id).map(drop),
             _ => tree.read_at(id, attributes.size / 2, &mut [0; 20_000]).map(drop),
         });

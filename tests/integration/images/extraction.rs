@@ -11,7 +11,7 @@ fn an_extracted_tree_equals_its_source() {
     let scratch = Scratch::new();
     let (source, copy) = (varied_tree(&scratch), scratch.mkdir("copy"));
     let mut bytes = 0;
-    image::extract(&*Image::open(&source).unwrap().tree, &copy, &mut |count| bytes += count).unwrap();
+    gpurun::extract(&*Image::open(&source).unwrap().tree, &copy, &mut |count| bytes += count).unwrap();
     assert_same_tree(&describe_image(&copy), &describe_image(&source), "the copy");
     assert!(bytes > 68_000_000);
     scratch.bash("test $(du -sm copy | cut -f 1) -lt 8").as_caller().run().succeeds();

@@ -1,6 +1,6 @@
 //! Every kind of image runs, whatever its name.
 
-use gpurun::format::sif::{self, Architecture, Descriptor, Header, kind};
+use gpurun::{Architecture, DESCRIPTOR_SIZE, Descriptor, HEADER_SIZE, Header, kind};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -21,7 +21,7 @@ fn a_sif_table_encodes_to_the_bytes_that_apptainer_wrote() {
     require!(Fixtures);
     let (bytes, image) = (fs::read(fixture("def.sif")).unwrap(), Image::open(&fixture("def.sif")).unwrap());
     let sif = image.file.unwrap().sif;
-    assert_eq!(sif.header.encode(), bytes[..sif::HEADER_SIZE]);
+    assert_eq!(sif.header.encode(), bytes[..HEADER_SIZE]);
     let table: Vec<u8> = sif.objects.iter().flat_map(Descriptor::encode).collect();
     assert_eq!(table, bytes[sif.header.table_offset as usize..][..table.len()]);
 }
@@ -63,7 +63,7 @@ fn oci_sif(layers: &[(&str, Vec<u8>)]) -> Vec<u8> {
 
     let blobs = [&config].into_iter().chain(layers.iter().map(|(_, blob)| blob)).chain([&manifest]);
     let objects: Vec<_> = blobs.map(|blob| (kind::OCI_BLOB, blob)).chain([(kind::OCI_INDEX, &index)]).collect();
-    let data_offset = (sif::HEADER_SIZE + objects.len() * sif::DESCRIPTOR_SIZE) as u64;
+    let data_offset = (HEADER_SIZE + objects.len() * DESCRIPTOR_SIZE) as u64;
     let (mut table, mut data) = (Vec::new(), Vec::<u8>::new());
     for (id, &(kind, blob)) in (1..).zip(&objects) {
         let (offset, size, extra) = (data_offset + data.len() as u64, blob.len() as u64, digest(blob).into_bytes());
@@ -77,7 +77,7 @@ fn oci_sif(layers: &[(&str, Vec<u8>)]) -> Vec<u8> {
         modified: 0,
         free_descriptors: 0,
         total_descriptors: objects.len() as u64,
-        table_offset: sif::HEADER_SIZE as u64,
+        table_offset: HEADER_SIZE as u64,
         data_offset,
         data_size: data.len() as u64,
     };

@@ -10,20 +10,19 @@ mod trees;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use gpurun::format::tree::{Kind, Tree};
-use gpurun::image::{self, Image};
+use gpurun::{Image, Kind, Tree, children, find, read_file};
 
 use crate::support::*;
 
 /// Every node under `path`, as one comparable line each.
 fn describe(tree: &dyn Tree, path: &Path) -> std::io::Result<Vec<String>> {
-    let Some(directory) = image::find(tree, path, Kind::Directory)? else { return Ok(Vec::new()) };
+    let Some(directory) = find(tree, path, Kind::Directory)? else { return Ok(Vec::new()) };
     let mut lines = Vec::new();
-    for child in image::children(tree, directory)?.into_iter().filter(|child| child.name != "lost+found") {
+    for child in children(tree, directory)?.into_iter().filter(|child| child.name != "lost+found") {
         let (path, attributes) = (path.join(&child.name), tree.attributes(child.id)?);
         let detail = match child.kind {
             Kind::File => {
-                let content = image::read_file(tree, &path, 200 << 20)?.unwrap_or_default();
+                let content = read_file(tree, &path, 200 << 20)?.unwrap_or_default();
                 format!(
                     "{} links, {} bytes, {:x}",
                     attributes.links,

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::FileExt;
 
-use gpurun::image::Volume;
+use gpurun::Volume;
 
 use super::*;
 
@@ -25,13 +25,13 @@ fn paths_resolve_inside_the_image_and_never_on_the_host() {
         ("/outside", "/secret", false),
         ("/host", secret.to_str().unwrap(), false),
     ] {
-        let resolved = image::resolve(&*tree, path.as_ref()).unwrap();
+        let resolved = gpurun::resolve(&*tree, path.as_ref()).unwrap();
         assert_eq!((resolved.path.to_str().unwrap(), resolved.node.is_some()), (expected, exists), "{path}");
     }
-    assert_eq!(image::resolve(&*tree, "/loop".as_ref()).err().unwrap().raw_os_error(), Some(libc::ELOOP));
-    assert_eq!(image::read_file(&*tree, "/lib/file".as_ref(), 5).unwrap().unwrap(), b"image");
-    assert!(image::read_file(&*tree, "/lib/file".as_ref(), 4).is_err());
-    assert_eq!(image::read_file(&*tree, "/lib".as_ref(), 5).unwrap(), None);
+    assert_eq!(gpurun::resolve(&*tree, "/loop".as_ref()).err().unwrap().raw_os_error(), Some(libc::ELOOP));
+    assert_eq!(gpurun::read_file(&*tree, "/lib/file".as_ref(), 5).unwrap().unwrap(), b"image");
+    assert!(gpurun::read_file(&*tree, "/lib/file".as_ref(), 4).is_err());
+    assert_eq!(gpurun::read_file(&*tree, "/lib".as_ref(), 5).unwrap(), None);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use gpurun::request::flags::{self, Support, Takes};
+use gpurun::{Support, Takes, flags};
 
 use crate::support::*;
 

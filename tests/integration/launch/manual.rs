@@ -1,6 +1,6 @@
 //! The page for people who come from Singularity says what the program does.
 
-use gpurun::request::flags::{self, Support};
+use gpurun::{Support, flags};
 
 use crate::support::*;
 

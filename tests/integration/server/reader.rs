@@ -7,9 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use gpurun::format::region::Region;
-use gpurun::format::squashfs::read::Squashfs;
-use gpurun::format::tree::{Kind, NodeId, Tree};
+use gpurun::{Kind, NodeId, Region, Squashfs, Tree};
 
 use super::sample::{bytes, mksquashfs, write_tree};
 

@@ -20,7 +20,7 @@ pub fn digest(bytes: &[u8]) -> String {
 }
 
 pub fn native() -> &'static str {
-    gpurun::image::architecture::native()
+    gpurun::native_architecture()
 }
 
 impl<'a> Layout<'a> {
