@@ -45,7 +45,7 @@ fn oci_sif(layers: &[(&str, Vec<u8>)]) -> Vec<u8> {
     let refer =
         |media_type: &str, blob: &[u8]| json!({"mediaType": media_type, "digest": digest(blob), "size": blob.len()});
     let settings = json!({"Env": ["FROM_CONFIG=yes"], "Entrypoint": ["args", "entry"], "Cmd": ["cmd"], "Labels": {"kind": "oci-sif"}});
-    let config = json!({"architecture": image::architecture::native(), "os": "linux", "config": settings,
+    let config = json!({"architecture": gpurun::native_architecture(), "os": "linux", "config": settings,
         "rootfs": {"type": "layers", "diff_ids": []}})
     .to_string()
     .into_bytes();
