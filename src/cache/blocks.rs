@@ -11,7 +11,6 @@ use std::fs::{self, File};
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
@@ -39,9 +38,6 @@ const LARGEST_BLOCK: usize = 1 << 20;
 const BLOCKS_BETWEEN_ATTEMPTS: usize = 64;
 /// Blocks are dropped, not waited for, when the disk falls this far behind.
 const MOST_PENDING: usize = 12 << 20;
-/// While the job waits for the CPUs that would write them, this many blocks are dropped for each that is kept. Later
-/// launches add the rest.
-const DROPPED_WHEN_SPARING: usize = 3;
 /// Start-up reads less. A job that goes on is streaming data, which it would be slower to copy.
 const MOST_PER_LAUNCH: u64 = 2 << 30;
 /// A file that fills the whole cache is started afresh at this age, since the work may have changed.
@@ -65,7 +61,6 @@ pub struct DiskBlockCache {
     /// The file as it was found by the first read.
     found: OnceLock<Option<File>>,
     pending: Mutex<Pending>,
-    is_sparing: AtomicBool,
     writing: Mutex<Writing>,
 }
 
@@ -101,7 +96,6 @@ impl DiskBlockCache {
             index_size: bucket(image_size) + BUCKET_SIZE as u64,
             found: OnceLock::new(),
             pending: Mutex::default(),
-            is_sparing: false.into(),
             writing: Mutex::default(),
         }
     }
@@ -113,10 +107,6 @@ impl DiskBlockCache {
     /// The only descriptor that taking and offering use.
     pub fn descriptor(&self) -> Option<RawFd> {
         self.found().map(File::as_raw_fd)
-    }
-
-    pub fn set_sparing(&self, is_sparing: bool) {
-        self.is_sparing.store(is_sparing, Relaxed);
     }
 
     /// Writes what has been offered. A worker calls it after it has sent its reply.
@@ -260,7 +250,6 @@ impl BlockCache for DiskBlockCache {
         } else if pending.bytes < MOST_PENDING {
             pending.blocks.push((position, block.clone()));
             pending.bytes += block.len();
-            pending.skipped = if self.is_sparing.load(Relaxed) { DROPPED_WHEN_SPARING } else { 0 };
         }
     }
 }

@@ -19,8 +19,6 @@ const MARKED_WINDOW: usize = 256;
 const MARKERS: usize = 8;
 /// Guesses that wait behind this many newer ones are out of date.
 const MOST_GUESSES: usize = 1024;
-/// A stretch of this many parts is a stream. Loading a library seldom makes one.
-const STREAM_PARTS: usize = 128;
 const MOST_COVERED: usize = 400_000;
 
 /// How freely to guess.
@@ -120,22 +118,10 @@ impl Forecast {
         };
         let (up, down) = (reach(&mut below.clone()), reach(&mut above.clone()));
         let mut parts: Vec<u32> = above.take(up).chain(below.take(down)).collect();
-        parts.sort_by_key(|part| std::cmp::Reverse(part.abs_diff(*missed.start())));
-        // A stream's next parts are queued already, and must not wait behind those that come after them.
-        let is_urgent = |part: &u32| part.abs_diff(*missed.start()) <= 2 + radius;
-        for &part in parts.iter().filter(|part| is_urgent(part)) {
-            self.guess_first(file.step(Action::Read { part }));
-        }
-        for &part in parts.iter().rev().filter(|part| !is_urgent(part)) {
+        parts.sort_by_key(|part| part.abs_diff(*missed.start()));
+        for part in parts {
             self.guess(file.step(Action::Read { part }));
         }
-    }
-
-    /// Whether a step reads on from a long stretch of its file.
-    pub fn is_in_stream(&self, step: &Step) -> bool {
-        let Action::Read { part } = step.action else { return false };
-        let below = (0..part).rev().map(|part| self.covered.contains(&step.place.key(Action::Read { part })));
-        stretch(below, 1, STREAM_PARTS) == STREAM_PARTS
     }
 
     pub fn guess_first(&mut self, step: Step) {
@@ -233,13 +219,6 @@ mod tests {
             assert_eq!(upwards, downwards);
             assert!(upwards.0 < 50 && upwards.1 < 1050, "{upwards:?}");
         }
-    }
-
-    #[test]
-    fn only_a_long_stretch_is_a_stream() {
-        let mut forecast = Forecast::new(1 << 20);
-        (0..200).chain(300..320).chain(scattered(200)).for_each(|part| forecast.record(read(part)));
-        assert_eq!([20, 200, 320, 9000].map(|part| forecast.is_in_stream(&read(part))), [false, true, false, false]);
     }
 
     #[test]

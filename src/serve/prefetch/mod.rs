@@ -39,8 +39,6 @@ const LINGERING_PAUSES: u32 = 8;
 const PAUSE: Duration = Duration::from_micros(250);
 /// With fewer fetchers than this, they compete with the job and its worker for CPUs.
 const IDLE_CORES: usize = 3;
-/// A job whose last misses, this many, were all deep in a stream does nothing but wait for it.
-const STREAM_MISSES: u32 = 4;
 
 pub struct Prefetcher {
     reader: Reader,
@@ -63,7 +61,6 @@ struct State {
     reads: usize,
     steps: usize,
     steps_since_read: u32,
-    stream_misses: u32,
     /// The fetchers' thread ids, how many may work at once, how many have been started, and how many wait for work.
     fetchers: Vec<u32>,
     wanted: usize,
@@ -136,11 +133,7 @@ impl Prefetcher {
                 let wanted = if is_storage_slow { MOST_FETCHERS } else { spare_cpus.min(MOST_FETCHERS) };
                 if wanted > 0 && state.unreachable != Some(request.asker) {
                     state.predict(request, &steps, wanted >= IDLE_CORES);
-                    // Then the job's own CPU is free to decompress too, and none is free to fill the node cache.
-                    // At other times a fetcher without a CPU would often be the last to hold the mount.
-                    let is_starved = state.stream_misses >= STREAM_MISSES && wanted < IDLE_CORES;
-                    self.reader.block_cache.iter().for_each(|block_cache| block_cache.set_sparing(is_starved));
-                    state.wanted = wanted + usize::from(is_starved);
+                    state.wanted = wanted;
                     self.rouse(&mut state);
                 }
             }
@@ -262,8 +255,6 @@ impl State {
     fn predict(&mut self, request: &Request, missed: &[Step], is_bold: bool) {
         let is_read = matches!(request.operation, Operation::Read { .. });
         self.steps_since_read = if is_read { 0 } else { self.steps_since_read + 1 };
-        let is_stream = missed.first().is_some_and(|step| self.forecast.is_in_stream(step));
-        self.stream_misses = if is_stream { self.stream_misses.saturating_add(1) } else { 0 };
         let is_walking = self.steps_since_read >= WALK_STEPS;
         // Listing gives a fetcher nothing to do but wait for the worker, whose CPU it would take.
         if is_walking && !is_bold {
