@@ -90,13 +90,9 @@ impl Fetcher {
             Action::ReadLink => drop(readlinkat(&*parent()?, name)?),
             Action::Read { part } => self.read(&step.place, path, part, prepare)?,
             Action::List => drop(self.list(path)?),
-            Action::ReadSmallFiles | Action::Walk => {
-                let (wanted, action) = match step.action {
-                    Action::Walk => (Type::Directory, Action::Walk),
-                    _ => (Type::File, Action::Read { part: 0 }),
-                };
-                let names = self.list(path)?.into_iter().filter(|(_, kind)| *kind == Some(wanted));
-                return Ok(names.map(|(name, _)| Place::new(&step.place.path.join(name)).step(action)).collect());
+            Action::Walk => {
+                let walk = |name| Place::new(&step.place.path.join(name)).step(Action::Walk);
+                return Ok(self.list(path)?.into_iter().map(walk).collect());
             }
         }
         Ok(Vec::new())
@@ -127,12 +123,14 @@ impl Fetcher {
         }
     }
 
-    fn list(&mut self, path: &Path) -> io::Result<Vec<(PathBuf, Option<Type>)>> {
+    /// Returns the directories among the names.
+    fn list(&mut self, path: &Path) -> io::Result<Vec<PathBuf>> {
         let mut folder = Dir::openat(&*self.folder(path)?, ".", OFlag::O_RDONLY, Mode::empty())?;
         let entries = folder.iter().map_while(Result::ok).filter(|entry| ![c".", c".."].contains(&entry.file_name()));
         Ok(entries
             .take(MOST_NAMES)
-            .map(|entry| (OsStr::from_bytes(entry.file_name().to_bytes()).into(), entry.file_type()))
+            .filter(|entry| entry.file_type() == Some(Type::Directory))
+            .map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()).into())
             .collect())
     }
 

@@ -29,8 +29,7 @@ const WAKING_READS: usize = 48;
 const WAKING_STEPS: usize = 256;
 const MOST_FETCHERS: usize = 6;
 
-/// A job that has read this many of a directory's files, or taken this many steps without a read, will go on.
-const SIBLING_READS: u32 = 4;
+/// A job that has taken this many steps without a read is walking a tree.
 const WALK_STEPS: u32 = 128;
 
 /// A fetcher without work holds on to the mount for this many pauses, and looks after each whether the job is ending.
@@ -72,14 +71,12 @@ struct Name {
     place: Place,
     parent: u64,
     size: u64,
-    /// For a directory, how many of its files the job has missed.
-    files_read: u32,
 }
 
 impl Prefetcher {
     /// `memory` bounds the names and the recorded steps together.
     pub fn new(reader: Reader, memory: usize) -> Arc<Prefetcher> {
-        let root = Name { place: Place::new("".as_ref()), parent: ROOT, size: 0, files_read: 0 };
+        let root = Name { place: Place::new("".as_ref()), parent: ROOT, size: 0 };
         let state = Mutex::new(State {
             names: HashMap::from_iter([(ROOT, root)]),
             forecast: Forecast::new(memory / 2),
@@ -115,7 +112,7 @@ impl Prefetcher {
         {
             let place = Place::new(&path);
             *name_bytes += place.weight();
-            names.insert(node.number, Name { place, parent, size, files_read: 0 });
+            names.insert(node.number, Name { place, parent, size });
         }
     }
 
@@ -279,16 +276,9 @@ impl State {
                     }
                 }
             }
-            _ if is_known => {}
-            Operation::Read { .. } => {
-                if let Some(directory) = self.names.get_mut(&parent) {
-                    directory.files_read += 1;
-                    if directory.files_read == SIBLING_READS {
-                        self.forecast.guess(directory.place.step(Action::ReadSmallFiles));
-                    }
-                }
+            Operation::List { .. } if is_walking && !is_known => {
+                self.forecast.guess(self.names[&parent].place.step(Action::Walk))
             }
-            Operation::List { .. } if is_walking => self.forecast.guess(self.names[&parent].place.step(Action::Walk)),
             _ => {}
         }
     }

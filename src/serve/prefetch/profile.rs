@@ -21,7 +21,7 @@ pub fn encode(steps: &[Step]) -> Vec<u8> {
             Action::List => bytes.extend(b"list "),
             Action::ReadLink => bytes.extend(b"link "),
             Action::Read { part } => bytes.extend(format!("{part} ").bytes()),
-            Action::ReadSmallFiles | Action::Walk => continue,
+            Action::Walk => continue,
         }
         if previous.replace(place) != Some(place) {
             bytes.push(b'/');

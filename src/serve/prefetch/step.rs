@@ -17,8 +17,6 @@ pub enum Action {
     Read {
         part: u32,
     },
-    /// A guess: look up every name in a directory, and read its small files.
-    ReadSmallFiles,
     /// A guess: list a directory and those below it.
     Walk,
 }
@@ -62,9 +60,8 @@ impl Place {
             Action::Lookup => 0,
             Action::List => 1,
             Action::ReadLink => 2,
-            Action::ReadSmallFiles => 3,
-            Action::Walk => 4,
-            Action::Read { part } => 5 + u64::from(part),
+            Action::Walk => 3,
+            Action::Read { part } => 4 + u64::from(part),
         })
     }
 
