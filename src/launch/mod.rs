@@ -78,9 +78,6 @@ pub fn run(plan: &Plan, held: Held, settings: &Settings, background: Option<Back
     staging::enter_container()?;
     namespace::drop_privileges(plan.isolation.is_fakeroot)?;
     enter_start_directory(&plan.start)?;
-    if pin.is_some() {
-        warmup::scripts();
-    }
     drop(pin);
     if !plan.isolation.resets_umask {
         umask(callers_umask);

@@ -3,7 +3,7 @@
 //! The job must start with all of its CPUs, and would then fetch its loader and C library one page fault at a time.
 //! Nothing here can fail a launch: what is missed is read when the job asks for it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use crate::format::elf::{Contents, Elf};
 use crate::format::ld_cache::{self, Cache};
 use crate::format::shebang::{self, Shebang};
 use crate::host::libraries::system_directories;
-use crate::launch::environment::{Program, SCRIPT_FOLDER};
+use crate::launch::environment::Program;
 use crate::plan::MARKER;
 use crate::serve::PART_SIZE;
 
@@ -22,19 +22,11 @@ use crate::serve::PART_SIZE;
 const SMALL_FILE: u64 = 256 << 10;
 /// A larger one holds debugging information.
 const LARGEST_C_LIBRARY: u64 = 3 << 20;
-const MOST_SCRIPTS: usize = 64;
 
 const GLIBC: &str = "libc.so.6";
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
 /// What glibc's loader tries in a folder of `LD_LIBRARY_PATH`.
 const PROBES: [&str; 4] = ["glibc-hwcaps", "tls", std::env::consts::ARCH, GLIBC];
-
-/// The image's environment scripts.
-pub fn scripts() {
-    for entry in fs::read_dir(SCRIPT_FOLDER).into_iter().flatten().flatten().take(MOST_SCRIPTS) {
-        fetch(&entry.path());
-    }
-}
 
 /// Reads what the kernel and the loader need before the program's own libraries. The loader itself and the C library
 /// take longer than all the rest, and are only opened, for the caller to request.

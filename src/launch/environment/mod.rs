@@ -8,7 +8,6 @@ use anyhow::Result;
 
 pub use self::program::{Command, Program};
 use self::scripts::Ending;
-pub use self::scripts::FOLDER as SCRIPT_FOLDER;
 use crate::plan::environment::Environment;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -11,7 +11,7 @@ use crate::report::{self, message};
 use crate::request::overrides::TIME_LIMIT;
 use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
 
-pub const FOLDER: &str = "/.singularity.d/env";
+const FOLDER: &str = "/.singularity.d/env";
 /// Overrides come straight after this script, and `PATH` is adjusted in the next. Later ones beat both.
 const BASE: &str = "99-base.sh";
 const RUNTIME_VARIABLES: &str = "99-runtimevars.sh";
