@@ -23,7 +23,10 @@ def parse_arguments(names: list[str]) -> argparse.Namespace:
     add("--runs", type=int, help="how often to run each command (default: each benchmark's own count)")
     add("--no-peers", action="store_true", help="leave out Apptainer and ch-run")
     add("--chart", type=Path, metavar="FILE", help="also draw the start-up times, as SVG")
+    add("--table", type=Path, metavar="FILE", help="also write the figures with their spread and without targets")
     options = parser.parse_args()
+    # The benchmarks run in a folder of their own.
+    options.chart, options.table = (path and path.resolve() for path in (options.chart, options.table))
     for name in set(options.names) - set(names):
         parser.error(f"there is no benchmark named {name}; choose from {', '.join(names)}")
     if options.tools is None:
@@ -53,6 +56,8 @@ def main() -> int:
                 failed = True
     if options.chart:
         options.chart.write_text(chart.draw(results, report.machine(node)))
+    if options.table:
+        options.table.write_text(report.for_users(node, results))
     return int(failed)
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from bench.node import Command, Node
 
@@ -26,6 +27,16 @@ class Sample:
     # Of the whole node, since image servers are nobody's children.
     cpu: float
     output: str
+
+
+class Median(float):
+    """The median of several runs, which remembers their range."""
+
+    def __new__(cls, runs: list[float]) -> Self:
+        return super().__new__(cls, statistics.median(runs))
+
+    def __init__(self, runs: list[float]) -> None:
+        self.lowest, self.highest = min(runs), max(runs)
 
 
 def busy_seconds() -> float:
@@ -58,21 +69,36 @@ def warm(path: Path) -> None:
             pass
 
 
+def take_turns(
+    node: Node,
+    contenders: list[Contender],
+    runs: int,
+    *,
+    copies: int = 1,
+    keep_output: bool = False,
+    warm_up: bool = True,
+) -> dict[str, list[Sample]]:
+    """The samples of each contender. A round that is not counted first fills the page cache."""
+    samples: dict[str, list[Sample]] = {contender.name: [] for contender in contenders}
+    for _ in range(warm_up + (node.runs or runs)):
+        for contender in contenders:
+            if contender.before:
+                contender.before()
+            samples[contender.name].append(run(node, contender.command, copies=copies, keep_output=keep_output))
+    return {name: taken[warm_up:] for name, taken in samples.items()}
+
+
+def medians(samples: dict[str, list[Sample]], figure: Callable[[Sample], float]) -> dict[str, float]:
+    return {name: Median([figure(sample) for sample in taken]) for name, taken in samples.items()}
+
+
 def interleave(
     node: Node,
     contenders: list[Contender],
     runs: int,
     *,
     figure: Callable[[Sample], float] = lambda sample: sample.wall,
-    copies: int = 1,
-    keep_output: bool = False,
-    warm_up: bool = True,
+    **options: bool,
 ) -> dict[str, float]:
-    """The median figure of each contender. A round that is not counted first fills the page cache."""
-    figures: dict[str, list[float]] = {contender.name: [] for contender in contenders}
-    for _ in range(warm_up + (node.runs or runs)):
-        for contender in contenders:
-            if contender.before:
-                contender.before()
-            figures[contender.name].append(figure(run(node, contender.command, copies=copies, keep_output=keep_output)))
-    return {name: statistics.median(values[warm_up:]) for name, values in figures.items()}
+    """The median figure of each contender."""
+    return medians(take_turns(node, contenders, runs, copies=1, **options), figure)

@@ -4,10 +4,11 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.measure import Median
 from bench.node import Node
 
 GPURUN, BARE, APPTAINER, CH_RUN = COLUMNS = ("gpurun", "bare metal", "Apptainer", "ch-run")
@@ -88,13 +89,37 @@ def machine(node: Node) -> str:
     return ", ".join([*parts, f"Linux {platform.release().split('-')[0]}"])
 
 
-def heading(node: Node) -> str:
-    names = ["Work", *COLUMNS, "Ratio", "Target"]
-    return f"{machine(node)}.\n\n| {' | '.join(names)} |\n|---|{'--:|' * len(COLUMNS)}---|---|"
+def row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def heading(node: Node, columns: Sequence[str] = COLUMNS, last: str = "Target") -> str:
+    return f"{machine(node)}.\n\n{row(['Work', *columns, 'Ratio', last])}\n|---|{'--:|' * len(columns)}---|---|"
+
+
+def judgement(result: Result) -> tuple[str, str]:
+    """The ratio, and the target with its verdict."""
+    ratio, target, is_met = result.target.judge(result.figures, result.unit) if result.target else ("", "", None)
+    return ratio, target + {True: ": met", False: ": **missed**", None: ""}[is_met]
+
+
+def amounts(result: Result, columns: Sequence[str]) -> list[str]:
+    return [amount(result.figures[name], result.unit) if name in result.figures else "" for name in columns]
 
 
 def line(result: Result) -> str:
-    ratio, target, is_met = result.target.judge(result.figures, result.unit) if result.target else ("", "", None)
-    cells = [amount(result.figures[name], result.unit) if name in result.figures else "" for name in COLUMNS]
-    verdict = {True: ": met", False: ": **missed**", None: ""}[is_met]
-    return f"| {' | '.join([result.work, *cells, ratio, target + verdict])} |"
+    return row([result.work, *amounts(result, COLUMNS), *judgement(result)])
+
+
+def spread(result: Result) -> str:
+    figure = result.figures[GPURUN]
+    if not isinstance(figure, Median) or figure.lowest == figure.highest:
+        return ""
+    return f"{amount(figure.lowest, result.unit)} to {amount(figure.highest, result.unit)}"
+
+
+def for_users(node: Node, results: list[Result]) -> str:
+    """The table of docs/performance.md, which has the spread in place of the targets."""
+    columns = [name for name in COLUMNS if any(name in result.figures for result in results)]
+    rows = [row([it.work, *amounts(it, columns), judgement(it)[0], spread(it)]) for it in results]
+    return "\n".join([heading(node, columns, "gpurun's range"), *rows, ""])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bench import runtimes
-from bench.measure import interleave, warm
+from bench.measure import interleave, medians, take_turns, warm
 from bench.node import Node
 from bench.report import BARE, GPURUN, LATER, Result, TimesBareMetal, per_launch
 
@@ -39,8 +39,10 @@ print(seconds_per_step(500))
 def first_step(node: Node) -> Iterator[Result]:
     node.require_gpu()
     warm(node.require(node.image))
-    figures = interleave(node, runtimes.everyone(node, [node.python, "-c", ON_THE_GPU]), 7)
-    yield from per_launch("First training step", figures, TimesBareMetal(1.5), TimesBareMetal(1.1), chart=True)
+    samples = take_turns(node, runtimes.everyone(node, [node.python, "-c", ON_THE_GPU]), 7)
+    wall, cpu = medians(samples, lambda sample: sample.wall), medians(samples, lambda sample: sample.cpu)
+    yield from per_launch("First training step", wall, TimesBareMetal(1.5), TimesBareMetal(1.1), chart=True)
+    yield from per_launch("The node's CPU time for that", cpu, TimesBareMetal(), TimesBareMetal())
 
 
 def throughput(node: Node) -> Iterator[Result]:

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator
 
 from bench import runtimes
-from bench.measure import Contender, interleave
+from bench.measure import Contender, interleave, medians, take_turns
 from bench.node import REPOSITORY, Command, Node
 from bench.report import APPTAINER, BARE, GPURUN, AtMost, FasterThanApptainer, Result, TimesBareMetal, per_launch
 from bench.rows.gpu import FIRST_STEP
@@ -62,7 +62,7 @@ def rank_cpu(node: Node) -> Iterator[Result]:
     contenders += runtimes.launches(node, [*runtimes.gpurun(node, node.image, "--sharens"), *command])
     if node.has_peers:
         contenders.append(Contender(APPTAINER, [*runtimes.apptainer(node, node.image), *command]))
-    figures = interleave(node, contenders, 1, figure=lambda sample: sample.cpu, copies=8, warm_up=False)
+    figures = medians(take_turns(node, contenders, 1, copies=8, warm_up=False), lambda sample: sample.cpu)
     target = TimesBareMetal(1.15)
     yield from per_launch("CPU time of 8 ranks to their first training step", figures, target, target)
 

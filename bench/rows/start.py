@@ -15,8 +15,7 @@ IMPORT_SCIENCE = f"import {', '.join(SCIENCE)}"
 def launch(node: Node) -> Iterator[Result]:
     figures = interleave(node, runtimes.everyone(node, ["/bin/true"]), 40)
     work = "Launch `true` with the driver and the CUDA check" if node.has_gpu else "Launch `true`"
-    target = FasterThanApptainer(10 if node.has_gpu else 15)
-    yield from per_launch(work, figures, FasterThanApptainer(), target)
+    yield from per_launch(work, figures, FasterThanApptainer(), FasterThanApptainer(14))
 
 
 def import_torch(node: Node) -> Iterator[Result]:
