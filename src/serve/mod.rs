@@ -75,10 +75,6 @@ pub struct Server {
     options: String,
 }
 
-fn open_device() -> io::Result<File> {
-    File::options().read(true).write(true).open(DEVICE)
-}
-
 /// Whether this user namespace maps more than the caller, as the host's own does.
 fn has_many_users() -> bool {
     std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.split_whitespace().skip(2).eq(["1"]))
@@ -105,7 +101,8 @@ impl Server {
         let (count, total) = (exports.len() as f64, exports.iter().map(size).sum::<f64>().max(1.0));
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for export in exports {
-            let device = open_device().with_context(|| format!("cannot open {DEVICE}"))?;
+            let device =
+                File::options().read(true).write(true).open(DEVICE).with_context(|| format!("cannot open {DEVICE}"))?;
             keep.push(device.as_raw_fd());
             keep.extend(export.reader.descriptors());
             ours.push((export.reader.volume.path.clone(), Some(device.try_clone()?)));
