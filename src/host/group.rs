@@ -28,14 +28,15 @@ impl Group {
         let is_copy = |rank: &LocalRank| {
             step.is_some_and(|step| step.index == rank.index && (rank.size.is_none() || rank.size == step.size))
         };
-        let (launcher, rank) = match (LocalRank::from_launcher(variables), step) {
-            (Some((name, rank)), _) if has_peers(&rank) && !is_copy(&rank) => (launcher(variables, name), rank),
-            (_, Some(rank)) => (None, rank),
-            _ if isolation.sharing == Some(true) => {
-                (Identity::of(Pid::parent()), LocalRank { index: std::process::id() as usize, size: None })
-            }
-            _ => return None,
-        };
+        let (launcher, rank) =
+            match (LocalRank::from_launchers(variables).find(|(_, rank)| has_peers(rank) && !is_copy(rank)), step) {
+                (Some((name, rank)), _) => (launcher(variables, name), rank),
+                (_, Some(rank)) => (None, rank),
+                _ if isolation.sharing == Some(true) => {
+                    (Identity::of(Pid::parent()), LocalRank { index: std::process::id() as usize, size: None })
+                }
+                _ => return None,
+            };
 
         let mut hasher = DefaultHasher::new();
         (PROTOCOL, launcher, geteuid(), getegid(), isolation.is_fakeroot, gethostname().ok()).hash(&mut hasher);

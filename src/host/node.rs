@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::allocation::Variables;
+use super::allocation::{LocalRank, Variables};
 use super::driver::{Driver, Missing, Parts};
 use super::group::Group;
 use super::hooks::expanded::{self, Expanded};
@@ -27,6 +27,7 @@ pub struct Node {
     /// The caller needs no user namespace.
     pub may_mount: bool,
     pub has_fuse: bool,
+    pub rank: LocalRank,
     /// The launches on this node that this one belongs with.
     pub group: Option<Group>,
     /// The configuration's binds, each with the file that asks for it.
@@ -60,6 +61,7 @@ impl Node {
             terminal: request.files.is_contained.then(|| nix::unistd::ttyname(std::io::stdin()).ok()).flatten(),
             may_mount: crate::sys::namespace::may_mount(),
             has_fuse: super::has_fuse(),
+            rank: LocalRank::read(&variables, Variables::of_ancestors().map(|(_, theirs)| theirs)),
             group: Group::of_this_process(&variables, &request.isolation),
             binds: settings.default_binds.clone(),
             libraries: request.gpu.libraries.iter().map(|path| named_library(path, &host)).collect::<Result<_>>()?,

@@ -17,6 +17,12 @@ pub fn survey(driver: &Driver) -> Result<Survey> {
     survey.with_context(|| format!("cannot use {}", library.display()))
 }
 
+/// The PCI addresses of the devices that CUDA would show this process, in its order. Only CUDA knows its heuristic.
+pub fn cuda_devices(driver: &Driver) -> Result<Vec<String>> {
+    let library = &driver.library("libcuda.so.1").context("the driver has no libcuda.so.1")?.path;
+    child::run_foreign("ask CUDA", PATIENCE_SECONDS, || driver::cuda_devices(library))
+}
+
 impl Survey {
     /// The state of the GPU that is number `index` among those that open.
     pub fn state_of(&self, gpu: &Gpu, index: usize) -> Option<&GpuState> {

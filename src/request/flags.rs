@@ -57,7 +57,7 @@ pub const SECTIONS: &[(&str, &[Flag])] = &[
     ("GPUs", &[
         flag("nv", ' ', Nothing, &["NV"], Works("Bring in the host's NVIDIA driver (the default under the name gpurun)")),
         flag("no-nv", ' ', Nothing, &["NV_OFF", "NO_NV"], Works("Leave the NVIDIA driver out")),
-        flag("nvccli", ' ', Nothing, &["NVCCLI"], Works("The same as --nv --writable-tmpfs")),
+        flag("nvccli", ' ', Nothing, &["NVCCLI"], Works("As --nv --writable-tmpfs, and NVIDIA_VISIBLE_DEVICES chooses the GPUs")),
         flag("rocm", ' ', Nothing, &["ROCM"], Works("Bring in the host's AMD ROCm devices and libraries")),
         flag("no-rocm", ' ', Nothing, &["ROCM_OFF", "NO_ROCM"], Works("Leave ROCm out")),
         flag("gpus", ' ', One("WHICH"), &["GPUS"], Works("GPUs to use, within the allocation: all, none, a list such as 0,2, auto or auto:N")),

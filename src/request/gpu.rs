@@ -2,11 +2,15 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::options::Options;
+use super::overrides::Overrides;
 use super::{Action, Persona};
 use crate::report::message;
+
+/// How Docker and `--nvccli` choose GPUs.
+pub const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
 #[derive(Clone, Debug)]
 pub struct GpuRequest {
@@ -14,6 +18,10 @@ pub struct GpuRequest {
     pub nvidia: bool,
     pub rocm: bool,
     pub selection: Option<Selection>,
+    /// `selection` is [`NVIDIA_VISIBLE_DEVICES`], and not `--gpus`.
+    pub is_from_variable: bool,
+    /// What that variable says where it does not count.
+    pub ignored: Option<Selection>,
     pub one_per_rank: bool,
     pub cuda_check: CudaCheck,
     /// `--containlibs`.
@@ -41,6 +49,18 @@ pub enum Selection {
 }
 
 impl Selection {
+    /// `all` is what CUDA's images set unasked, and `void` what Kubernetes sets once it has brought the GPUs in.
+    fn of_variable(text: &str) -> Result<Option<Selection>> {
+        match Selection::parse(text) {
+            _ if matches!(text.trim(), "" | "all" | "void") => Ok(None),
+            Ok(selection @ (Selection::None | Selection::These(_))) => Ok(Some(selection)),
+            _ => bail!(
+                message!("{NVIDIA_VISIBLE_DEVICES}={text} is not a choice of GPUs")
+                    .hint("give all, none, or a list of numbers or UUIDs")
+            ),
+        }
+    }
+
     fn parse(text: &str) -> Result<Selection> {
         let is_gpu =
             |item: &String| item.parse::<usize>().is_ok() || item.starts_with("GPU-") || item.starts_with("MIG-");
@@ -63,9 +83,21 @@ impl Selection {
 }
 
 impl GpuRequest {
-    pub(super) fn resolve(persona: Persona, action: &Action, options: &Options) -> Result<GpuRequest> {
+    pub(super) fn resolve(
+        persona: Persona,
+        action: &Action,
+        options: &Options,
+        overrides: &Overrides,
+    ) -> Result<GpuRequest> {
         let is_native = persona == Persona::Gpurun;
-        let selection = options.text("gpus").as_deref().map(Selection::parse).transpose()?;
+        let typed = options.text("gpus").as_deref().map(Selection::parse).transpose()?;
+        let given =
+            overrides.get(NVIDIA_VISIBLE_DEVICES.as_bytes()).map(|it| String::from_utf8_lossy(&it.value).into_owned());
+        let variable =
+            Selection::of_variable(&given.or_else(|| std::env::var(NVIDIA_VISIBLE_DEVICES).ok()).unwrap_or_default());
+        let is_from_variable = typed.is_none() && options.is_on("nvccli");
+        let (selection, ignored) =
+            if is_from_variable { (variable?, None) } else { (typed, variable.unwrap_or_default()) };
         let one_per_rank = options.is_on("gpu-per-rank");
         let is_implied = is_native || options.is_on("nvccli") || selection.is_some() || one_per_rank;
         let cuda_check = match options.text("cuda-check").as_deref() {
@@ -80,6 +112,8 @@ impl GpuRequest {
             nvidia: options.choice("nv", "no-nv").unwrap_or(is_implied),
             rocm: options.choice("rocm", "no-rocm").unwrap_or(false),
             selection,
+            is_from_variable,
+            ignored,
             one_per_rank,
             cuda_check,
             libraries: options.items("containlibs"),

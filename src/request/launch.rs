@@ -85,7 +85,8 @@ impl Request {
         let compat = options.is_on("compat");
         let contain_all = compat || options.is_on("containall");
         let is_image_writable = options.is_on("writable");
-        let files = files(options, contain_all)?;
+        let (files, overrides) = (files(options, contain_all)?, overrides::resolve(options, &image)?);
+        let gpu = GpuRequest::resolve(persona, &action, options, &overrides)?;
         Ok(Request {
             is_dry_run: options.is_on("dry-run"),
             layers: LayerRequest {
@@ -99,10 +100,10 @@ impl Request {
             environment: EnvironmentRequest {
                 is_clean: contain_all || options.is_on("cleanenv"),
                 no_eval: compat || options.is_on("no-eval"),
-                overrides: overrides::resolve(options, &image)?,
+                overrides,
                 app: options.text("app"),
             },
-            gpu: GpuRequest::resolve(persona, &action, options)?,
+            gpu,
             instance: None,
             files,
             image,

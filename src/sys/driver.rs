@@ -1,7 +1,9 @@
-//! Calls into the NVIDIA driver's management library. It starts threads, so call it only in a child of the launcher.
+//! Calls into the NVIDIA driver's libraries. They start threads, so call them only in a child of the launcher.
 
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::Path;
 
+use anyhow::ensure;
 use nvml_wrapper::enum_wrappers::device::ComputeMode as NvmlMode;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
@@ -65,5 +67,29 @@ fn state(device: &Device) -> GpuState {
         memory_used: memory.as_ref().map(|memory| memory.used),
         memory_total: memory.as_ref().map(|memory| memory.total),
         percent_busy: device.utilization_rates().ok().map(|rates| rates.gpu),
+    }
+}
+
+/// The PCI addresses of the devices that CUDA shows this process, in CUDA's order.
+pub fn cuda_devices(libcuda: &Path) -> anyhow::Result<Vec<String>> {
+    let succeeds = |status: c_int| {
+        ensure!(status == 0, "CUDA gives error {status}");
+        Ok(())
+    };
+    // SAFETY: the library is the driver's, the signatures are those of cuda.h, and each pointer is to a live value of
+    // the size that the call takes or is told.
+    unsafe {
+        // Its threads run on, so it must stay loaded.
+        let cuda = std::mem::ManuallyDrop::new(libloading::Library::new(libcuda)?);
+        let start = cuda.get::<unsafe extern "C" fn(c_uint) -> c_int>(b"cuInit")?;
+        let get = cuda.get::<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>(b"cuDeviceGet")?;
+        let address = cuda.get::<unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int>(b"cuDeviceGetPCIBusId")?;
+        succeeds(start(0))?;
+        let (mut buses, mut device, mut text) = (Vec::new(), 0, [0u8; 32]);
+        while get(&mut device, buses.len() as c_int) == 0 {
+            succeeds(address(text.as_mut_ptr().cast(), text.len() as c_int, device))?;
+            buses.push(CStr::from_bytes_until_nul(&text)?.to_str()?.to_owned());
+        }
+        Ok(buses)
     }
 }

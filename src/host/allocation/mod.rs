@@ -1,10 +1,11 @@
 //! Which of the node's GPUs belong to this job.
 //!
-//! Every index here counts the GPUs that this process may open, in PCI order, as CUDA does. That one rule covers sites
-//! with device cgroups and sites without.
+//! Every index here counts the GPUs that this process may open, in PCI order. That one rule covers sites with device
+//! cgroups and sites without. A device's name may count otherwise: see [`Order`].
 
 mod rank;
 mod schedulers;
+mod slurm;
 mod variables;
 pub mod visible;
 
@@ -15,7 +16,7 @@ use nix::unistd::Pid;
 
 pub use self::rank::LocalRank;
 pub use self::schedulers::Job;
-use self::schedulers::Statement;
+use self::schedulers::{Scheduler, Statement};
 pub use self::variables::Variables;
 use self::visible::{Device, Fault};
 use super::devices::{Gpu, has_uncounted, open_only};
@@ -23,6 +24,23 @@ use crate::report::{Message, message};
 
 pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 pub const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
+pub const BUS_ORDER: &str = "PCI_BUS_ID";
+
+/// An engine puts a wrapper script or two between the job and the runtime.
+const GENERATIONS: usize = 4;
+
+/// How the numbers in a given `CUDA_VISIBLE_DEVICES` count. CUDA puts the fastest card first unless it is told otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// In PCI order, which the cards' being alike or `CUDA_DEVICE_ORDER` makes CUDA's too.
+    Same,
+    /// The scheduler meant PCI order, and CUDA must be told.
+    Scheduler,
+    /// In CUDA's own, and the devices have been matched to their cards.
+    Fastest,
+    /// In CUDA's own, and the numbered devices have no index.
+    Unknown,
+}
 
 #[derive(Clone, Debug)]
 pub struct Allocation {
@@ -30,6 +48,7 @@ pub struct Allocation {
     pub grant: Grant,
     /// What the job may use, in CUDA's order. Where the grant does not say, all that open.
     pub devices: Vec<Device>,
+    pub order: Order,
     /// A mistake in the list of GPUs.
     pub fault: Option<Message>,
     /// The ancestor that `variables` came from, if not from this process.
@@ -55,9 +74,15 @@ pub enum Grant {
 impl Allocation {
     /// Nextflow empties the environment before it starts the runtime, so the job may show only in an ancestor's.
     pub fn find(gpus: &[Gpu]) -> Allocation {
-        let own = Variables::of_this_process();
+        let mut own = Variables::of_this_process();
+        if let Some(Job { scheduler: Scheduler::Slurm, id: Some(id) }) = Job::read(&own)
+            && own.get(VISIBLE_DEVICES).is_none()
+            && !gpus.is_empty()
+        {
+            slurm::correct(&mut own, &id, gpus);
+        }
         let is_emptied = Job::read(&own).is_none() && own.get(VISIBLE_DEVICES).is_none();
-        let in_job = || Variables::of_ancestors().find(|(_, theirs)| Job::read(theirs).is_some());
+        let in_job = || Variables::of_ancestors().take(GENERATIONS).find(|(_, theirs)| Job::read(theirs).is_some());
         let (ancestor, variables) = is_emptied.then(in_job).flatten().unzip();
         let mut found = Allocation { ancestor, ..Allocation::read(variables.unwrap_or(own), gpus, &super::name()) };
         // Nothing can be said about GPUs that were not counted, and a variable made up for them would hide them.
@@ -74,7 +99,7 @@ impl Allocation {
         let open = open_only(gpus);
         let every = || ((0..open.len()).map(Device::numbered).collect(), None);
         let job = Job::read(&variables);
-        let (grant, (devices, fault)) = match variables.get(VISIBLE_DEVICES) {
+        let (grant, (mut devices, fault)): (_, (Vec<Device>, _)) = match variables.get(VISIBLE_DEVICES) {
             Some(value) => (Grant::Visible(value.into()), visible::read(&value.to_string_lossy(), &open)),
             None => match job.as_ref().map_or(Statement::Silent, |job| job.statement(&variables, host)) {
                 Statement::These(items, source) => (Grant::Listed(source), read_node_wide(&items, gpus, &open)),
@@ -85,7 +110,30 @@ impl Allocation {
             },
         };
         let fault = fault.map(|fault| describe(&fault, &grant, open.len()));
-        Allocation { job, grant, devices, fault, ancestor: None, variables }
+        let is_mixed = open.iter().any(|gpu| gpu.model.is_some() && gpu.model != open[0].model);
+        let is_numbered = |device: &Device| device.name.parse::<usize>().is_ok();
+        let order = match variables.text(DEVICE_ORDER) {
+            _ if !is_mixed || !matches!(grant, Grant::Visible(_)) || !devices.iter().any(is_numbered) => Order::Same,
+            Some(BUS_ORDER) => Order::Same,
+            None if slurm::wrote_visible(&variables) => Order::Scheduler,
+            _ => Order::Unknown,
+        };
+        if order == Order::Unknown {
+            devices.iter_mut().filter(|device| is_numbered(device)).for_each(|device| device.index = None);
+        }
+        Allocation { job, grant, devices, order, fault, ancestor: None, variables }
+    }
+
+    /// `buses` are the addresses of the devices that CUDA sees, in its order.
+    pub fn match_cards(&mut self, buses: &[String], open: &[Gpu]) {
+        let index =
+            |bus: &String| open.iter().position(|gpu| gpu.bus.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(bus)));
+        if let Some(indices) =
+            buses.iter().map(index).collect::<Option<Vec<_>>>().filter(|it| it.len() == self.devices.len())
+        {
+            self.devices.iter_mut().zip(indices).for_each(|(device, index)| device.index = Some(index));
+            self.order = Order::Fastest;
+        }
     }
 }
 
@@ -187,7 +235,7 @@ mod tests {
     fn slurm_requests_resolve_with_and_without_device_cgroups() {
         let visible = |value: &str| Grant::Visible(value.into());
         let listed = |variable: &str| Grant::Listed(variable.into());
-        let cases: [(&str, &[u32], Grant, &str); 12] = [
+        let cases: [(&str, &[u32], Grant, &str); 14] = [
             ("CUDA_VISIBLE_DEVICES=1,2 SLURM_GPUS_ON_NODE=2", ALL, visible("1,2"), "1,2"),
             ("CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,2", &[1, 2], visible("0,1"), "0,1"),
             ("CUDA_VISIBLE_DEVICES=0 SLURM_STEP_GPUS=1 SLURM_GPUS_ON_NODE=2", &[2], visible("0"), "0"),
@@ -204,7 +252,9 @@ mod tests {
             ("SLURM_STEP_ID=0 SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=1,3", &[1, 3], listed("SLURM_STEP_GPUS"), "0,1"),
             ("SLURM_GPUS_ON_NODE=2 SLURM_JOB_GPUS=1,2", ALL, listed("SLURM_JOB_GPUS"), "1,2"),
             ("SLURM_STEP_ID=0 SLURM_JOB_GPUS=1,2 SLURM_JOB_NUM_NODES=1", ALL, Grant::NoGpu, ""),
-            ("", ALL, Grant::NoGpu, ""),
+            ("SLURMD_NODENAME=n", ALL, Grant::NoGpu, ""),
+            ("SLURMD_NODENAME=n SLURM_STEP_ID=0 SLURM_STEP_GPUS=0,1", ALL, Grant::NoGpu, ""),
+            ("", ALL, Grant::Unreserved, "0,1,2,3"),
         ];
         for (words, open, grant, devices) in cases {
             let found = resolve(&format!("SLURM_JOB_ID=7 {words}"), open);

@@ -2,6 +2,8 @@
 
 use super::Variables;
 
+const SLURM_RANK: &str = "SLURM_LOCALID";
+const TORCHRUN_RANK: &str = "LOCAL_RANK";
 /// Each launcher's variables for the local rank and the local size.
 const LAUNCHERS: [(&str, &[&str]); 8] = [
     ("OMPI_COMM_WORLD_LOCAL_RANK", &["OMPI_COMM_WORLD_LOCAL_SIZE"]),
@@ -10,7 +12,7 @@ const LAUNCHERS: [(&str, &[&str]); 8] = [
     ("PALS_LOCAL_RANKID", &["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"]),
     ("PMI_LOCAL_RANK", &["PMI_LOCAL_SIZE"]),
     ("JSM_NAMESPACE_LOCAL_RANK", &["JSM_NAMESPACE_LOCAL_SIZE"]),
-    ("LOCAL_RANK", &["LOCAL_WORLD_SIZE"]),
+    (TORCHRUN_RANK, &["LOCAL_WORLD_SIZE"]),
     ("FLUX_TASK_LOCAL_ID", &["FLUX_TASK_LOCAL_COUNT"]),
 ];
 
@@ -22,22 +24,35 @@ pub struct LocalRank {
 }
 
 impl LocalRank {
-    /// Slurm comes last: under `mpirun` in a batch job, its rank is 0 for every process.
-    pub fn read(variables: &Variables) -> LocalRank {
-        let from_launcher = LocalRank::from_launcher(variables).map(|(_, rank)| rank);
-        from_launcher.or_else(|| LocalRank::from_slurm(variables)).unwrap_or_default()
+    /// The rank that the innermost launcher gave. `ancestors` are their variables, the parent's first.
+    pub fn read(variables: &Variables, ancestors: impl Iterator<Item = Variables>) -> LocalRank {
+        let slurm = LocalRank::from_slurm(variables).map(|rank| (SLURM_RANK, rank));
+        let mut candidates: Vec<(&str, LocalRank)> = LocalRank::from_launchers(variables).chain(slurm).collect();
+        // Where the ancestors do not tell, torchrun runs under an MPI, and both run under Slurm.
+        candidates.sort_by_key(|&(name, rank)| !(name == TORCHRUN_RANK && rank.size.is_some()));
+        let mut ancestors = ancestors.fuse();
+        while candidates.len() > 1 {
+            let Some(theirs) = ancestors.next() else {
+                // All came with the task, and Slurm has the last word on that: the others are the job script's.
+                return slurm.map(|(_, rank)| rank).filter(|rank| rank.size > Some(1)).unwrap_or(candidates[0].1);
+            };
+            if let Some(&(_, rank)) = candidates.iter().find(|(name, _)| theirs.get(name) != variables.get(name)) {
+                return rank;
+            }
+        }
+        candidates.first().map(|&(_, rank)| rank).unwrap_or_default()
     }
 
-    /// With the name of the variable that gave the index.
-    pub fn from_launcher(variables: &Variables) -> Option<(&'static str, LocalRank)> {
-        LAUNCHERS.into_iter().find_map(|(name, sizes)| {
+    /// Each with the name of the variable that gave the index.
+    pub fn from_launchers(variables: &Variables) -> impl Iterator<Item = (&'static str, LocalRank)> {
+        LAUNCHERS.into_iter().filter_map(|(name, sizes)| {
             let size = sizes.iter().find_map(|size| variables.number(size));
             Some((name, LocalRank { index: variables.number(name)?, size }))
         })
     }
 
     pub fn from_slurm(variables: &Variables) -> Option<LocalRank> {
-        Some(LocalRank { index: variables.number("SLURM_LOCALID")?, size: slurm_size(variables) })
+        Some(LocalRank { index: variables.number(SLURM_RANK)?, size: slurm_size(variables) })
     }
 }
 
@@ -75,7 +90,30 @@ mod tests {
             ("SLURM_LOCALID=0 SLURM_NODEID=4 SLURM_STEP_TASKS_PER_NODE=2(x3),1", 0, None),
         ];
         for (words, index, size) in cases {
-            assert_eq!(LocalRank::read(&Variables::from_words(words)), LocalRank { index, size }, "{words}");
+            let found = LocalRank::read(&Variables::from_words(words), std::iter::empty());
+            assert_eq!(found, LocalRank { index, size }, "{words}");
+        }
+    }
+
+    #[test]
+    fn the_innermost_launcher_gives_the_rank() {
+        let (mpi, torch) = ("OMPI_COMM_WORLD_LOCAL_RANK=1", "LOCAL_RANK=2 LOCAL_WORLD_SIZE=4");
+        let (batch, step) = ("SLURM_LOCALID=0", "SLURM_LOCALID=3 SLURM_STEP_TASKS_PER_NODE=4");
+        // What each generation added, the outermost first.
+        let cases: [(&[&str], usize); 8] = [
+            (&[batch, mpi, torch], 2),
+            (&[batch, torch, mpi], 1),
+            (&[batch, torch, mpi, "", ""], 1),
+            (&[step, torch], 2),
+            (&["LOCAL_RANK=0", mpi], 1),
+            (&["", &format!("{mpi} {torch}")], 2),
+            (&[&format!("{step} LOCAL_RANK=0"), ""], 3),
+            (&[&format!("{batch} {mpi}")], 1),
+        ];
+        for (generations, expected) in cases {
+            let mut lineage =
+                (1..=generations.len()).rev().map(|count| Variables::from_words(&generations[..count].join(" ")));
+            assert_eq!(LocalRank::read(&lineage.next().unwrap(), lineage).index, expected, "{generations:?}");
         }
     }
 }

@@ -56,7 +56,7 @@ impl Job {
             Some(Statement::These(items.map(without_label).collect(), name.to_owned()))
         };
         let statement = match self.scheduler {
-            Scheduler::Slurm => Some(slurm(variables, listed)),
+            Scheduler::Slurm => Some(super::slurm::statement(variables, listed)),
             Scheduler::Lsf => listed("CUDA_VISIBLE_DEVICES_ORIG"),
             Scheduler::Torque => variables.get("PBS_GPUFILE").and_then(|file| torque(file.as_ref(), host)),
             Scheduler::GridEngine => variables.names().filter(|name| is_gpu_resource(name)).find_map(listed),
@@ -64,20 +64,6 @@ impl Job {
             Scheduler::Pbs | Scheduler::Flux => None,
         };
         statement.unwrap_or(Statement::Silent)
-    }
-}
-
-fn slurm(variables: &Variables, listed: impl Fn(&str) -> Option<Statement>) -> Statement {
-    let count = variables.number("SLURM_GPUS_ON_NODE");
-    let is_step = ["SLURM_STEP_ID", "SLURM_STEPID"].iter().any(|name| variables.get(name).is_some());
-    // Steps inherit SLURM_JOB_GPUS, even those that have no GPU or run on another node.
-    let is_whole_job = !is_step || (count.is_some() && variables.number("SLURM_JOB_NUM_NODES") == Some(1));
-    let list = listed("SLURM_STEP_GPUS").or_else(|| listed("SLURM_JOB_GPUS").filter(|_| is_whole_job));
-    match (list, count) {
-        (_, Some(0)) | (None, None) => Statement::NoGpu,
-        (Some(Statement::These(items, _)), Some(count)) if items.len() != count => Statement::Count(count),
-        (Some(list), _) => list,
-        (None, Some(count)) => Statement::Count(count),
     }
 }
 

@@ -8,9 +8,6 @@ use nix::unistd::Pid;
 
 use crate::host::process;
 
-/// An engine puts a wrapper script or two between the job and the runtime.
-const GENERATIONS: usize = 4;
-
 #[derive(Clone, Debug, Default)]
 pub struct Variables(BTreeMap<OsString, OsString>);
 
@@ -31,11 +28,15 @@ impl Variables {
 
     /// The parent first, as far as they may be read.
     pub fn of_ancestors() -> impl Iterator<Item = (Pid, Variables)> {
-        process::ancestors().take(GENERATIONS).map_while(|pid| Some((pid, Variables::of_process(pid)?)))
+        process::ancestors().map_while(|pid| Some((pid, Variables::of_process(pid)?)))
     }
 
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
         self.0.insert(name.into(), value.into());
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.0.remove(OsStr::new(name));
     }
 
     pub fn get(&self, name: &str) -> Option<&OsStr> {

@@ -8,7 +8,7 @@ mod places;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
-pub use self::nodes::{first_unmade, lacks_unified_memory, missing_node};
+pub use self::nodes::{first_unmade, lacks_control, lacks_unified_memory, missing_node};
 pub use self::parts::Parts;
 pub use self::places::Origin;
 use self::places::Place;

@@ -4,7 +4,12 @@ use std::path::{Path, PathBuf};
 
 use crate::host::devices::Gpu;
 
+const CONTROL_NODE: &str = "/dev/nvidiactl";
 const UNIFIED_MEMORY_NODE: &str = "/dev/nvidia-uvm";
+
+pub fn lacks_control() -> bool {
+    !Path::new(CONTROL_NODE).exists()
+}
 
 pub fn lacks_unified_memory() -> bool {
     !Path::new(UNIFIED_MEMORY_NODE).exists()
@@ -17,7 +22,9 @@ pub fn first_unmade(gpus: &[Gpu]) -> Option<PathBuf> {
 
 /// The cause and the remedy, if CUDA will fail for want of a device node.
 pub fn missing_node(gpus: &[Gpu]) -> Option<(String, &'static str)> {
-    if let Some(node) = first_unmade(gpus) {
+    if let Some(node) =
+        first_unmade(gpus).or_else(|| (!gpus.is_empty() && lacks_control()).then(|| CONTROL_NODE.into()))
+    {
         let cause = format!("{} is missing, so CUDA will find no GPU", node.display());
         return Some((
             cause,

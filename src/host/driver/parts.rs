@@ -47,6 +47,10 @@ const VENDOR_FOLDERS: [(&str, &str); 5] = [
 const OPENCL_VENDOR_FILE: &str = "/etc/OpenCL/vendors/nvidia.icd";
 const OPENCL_LIBRARY: &str = "libnvidia-opencl.so.1";
 const OPTIX_WEIGHTS: &str = "share/nvidia/nvoptix.bin";
+/// Before Linux 5.7, the kernel looks for the GPU's firmware in the root of the process that first opens the GPU.
+const FIRMWARE_FOLDERS: [&str; 2] = ["lib/firmware/updates/nvidia", "lib/firmware/nvidia"];
+/// WSL's libraries only lead to the real ones, which lie here.
+const WSL_STORE: &str = "/usr/lib/wsl/drivers";
 const SOCKETS: [&str; 2] = ["/run/nvidia-persistenced/socket", "/run/nvidia-fabricmanager/socket"];
 
 /// What the driver has besides libraries.
@@ -142,13 +146,20 @@ impl Driver {
     pub fn parts(&self) -> Parts {
         let shared = self.prefixes.iter().map(|prefix| prefix.join(OPTIX_WEIGHTS));
         let weights = shared.chain([self.directory.join("nvoptix.bin")]).find(|path| path.is_file());
-        let sockets = SOCKETS.map(PathBuf::from).into_iter().filter(|socket| socket.exists());
+        let in_place = SOCKETS.into_iter().chain([WSL_STORE]).map(PathBuf::from).filter(|path| path.exists());
         let data = weights.map(|weights| (weights, Path::new("/usr").join(OPTIX_WEIGHTS))).into_iter();
         Parts {
             programs: self.programs(),
             vendor_files: self.vendor_files(),
-            data: data.chain(sockets.map(|socket| (socket.clone(), socket))).collect(),
+            data: data.chain(self.firmware()).chain(in_place.map(|path| (path.clone(), path))).collect(),
         }
+    }
+
+    fn firmware(&self) -> Option<(PathBuf, PathBuf)> {
+        let folders = FIRMWARE_FOLDERS.map(|folder| Some(Path::new(folder).join(self.version.as_ref()?)));
+        let mut places =
+            self.prefixes.iter().flat_map(|prefix| folders.iter().flatten().map(move |it| (prefix.join(it), it)));
+        places.find(|(source, _)| source.is_dir()).map(|(source, folder)| (source, Path::new("/").join(folder)))
     }
 
     /// The copy that was installed with these libraries comes before any on `PATH`.

@@ -9,8 +9,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 
 use crate::host::Node;
-use crate::host::allocation::Allocation;
 use crate::host::allocation::visible::Device;
+use crate::host::allocation::{Allocation, DEVICE_ORDER, LocalRank, Order, VISIBLE_DEVICES};
 use crate::host::devices::{self, Gpu};
 use crate::host::driver::{self, Driver};
 use crate::host::nvml::{self, Survey};
@@ -30,9 +30,25 @@ pub fn acquire(request: &Request, node: &Node) -> Result<(Option<Gpus>, Claims)>
         Ok(driver) if !request.is_dry_run => wake(driver),
         _ => devices::gpus(),
     };
-    let (open, allocation) = (devices::open_only(&all), Allocation::find(&all));
-    let chooser =
-        Chooser { request: &request.gpu, without_grant: nvidia.without_grant, allocation: &allocation, gpus: &open };
+    let (open, mut allocation) = (devices::open_only(&all), Allocation::find(&all));
+    if let (Order::Unknown, None, Ok(driver)) = (allocation.order, allocation.ancestor, &nvidia.driver) {
+        match nvml::cuda_devices(driver) {
+            Ok(buses) => allocation.match_cards(&buses, &open),
+            Err(error) => report::debug(message!("CUDA's order of the GPUs is unknown").because(error)),
+        }
+    }
+    let rank = if allocation.ancestor.is_some() {
+        LocalRank::read(&allocation.variables, std::iter::empty())
+    } else {
+        node.rank
+    };
+    let chooser = Chooser {
+        request: &request.gpu,
+        without_grant: nvidia.without_grant,
+        allocation: &allocation,
+        gpus: &open,
+        rank,
+    };
     let mut choice = chooser.choose()?;
 
     let pipes = allocation.variables.get("CUDA_MPS_PIPE_DIRECTORY").unwrap_or("/tmp/nvidia-mps".as_ref());
@@ -50,6 +66,9 @@ pub fn acquire(request: &Request, node: &Node) -> Result<(Option<Gpus>, Claims)>
         nodes: devices::nodes(),
         missing_node: driver::missing_node(&all).map(|(cause, remedy)| Message::from(cause).hint(remedy)),
         has_module: all.is_empty() && driver::module_version().is_some(),
+        is_overridden: [VISIBLE_DEVICES, DEVICE_ORDER]
+            .iter()
+            .any(|name| request.environment.overrides.contains_key(name.as_bytes())),
         crowding: chooser.crowding(&choice, survey.as_ref()),
         all,
         allocation,
@@ -71,6 +90,9 @@ pub fn wake(driver: &Driver) -> Vec<Gpu> {
     };
     if driver::lacks_unified_memory() {
         run(&["-u", "-c=0"]);
+    }
+    if driver::lacks_control() {
+        run(&["-c=255"]);
     }
     if driver::first_unmade(&gpus).is_some() {
         gpus.iter().for_each(|gpu| run(&[&format!("-c={}", gpu.minor)]));

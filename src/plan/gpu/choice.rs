@@ -5,11 +5,11 @@ use std::ffi::OsString;
 use anyhow::{Result, bail, ensure};
 
 use crate::host::allocation::visible::{self, Device};
-use crate::host::allocation::{self, Allocation, DEVICE_ORDER, Grant, LocalRank, VISIBLE_DEVICES};
+use crate::host::allocation::{self, Allocation, BUS_ORDER, DEVICE_ORDER, Grant, LocalRank, Order, VISIBLE_DEVICES};
 use crate::host::devices::Gpu;
 use crate::host::nvml::{ComputeMode, GpuState, Survey};
 use crate::report::{Message, message};
-use crate::request::gpu::Selection;
+use crate::request::gpu::{NVIDIA_VISIBLE_DEVICES, Selection};
 use crate::request::settings::gpu::WithoutGrant;
 use crate::request::{GpuRequest, Persona};
 
@@ -19,6 +19,7 @@ pub struct Chooser<'a> {
     pub allocation: &'a Allocation,
     /// Those that open.
     pub gpus: &'a [Gpu],
+    pub rank: LocalRank,
 }
 
 #[derive(Default)]
@@ -32,6 +33,8 @@ pub struct Choice {
     pub idle: Option<usize>,
     /// The node's ranks outnumber its GPUs, of which it has this many.
     pub crowded: Option<usize>,
+    /// `NVIDIA_VISIBLE_DEVICES` would have left fewer.
+    pub ignores_nvidia_variable: bool,
 }
 
 impl Choice {
@@ -48,11 +51,12 @@ impl Choice {
         // Indices that gpurun made up count in PCI order. Those taken from the variable count as they did there.
         let is_ours =
             self.value.is_some() && !self.devices.is_empty() && !matches!(allocation.grant, Grant::Visible(_));
-        let order =
-            if is_ours { Some("PCI_BUS_ID".into()) } else { allocation.variables.get(DEVICE_ORDER).map(Into::into) };
+        let given = allocation.variables.get(DEVICE_ORDER).map(OsString::from);
+        let order = if is_ours || allocation.order == Order::Scheduler { Some(BUS_ORDER.into()) } else { given };
+        // Where the order decides which card a number means, the image must not change it.
+        let order = (order.is_some() || allocation.order != Order::Same).then(|| (DEVICE_ORDER.into(), order));
         let is_decided = self.value.is_some() || allocation.grant == Grant::Confined;
-        let visible = is_decided.then(|| (VISIBLE_DEVICES.into(), self.value.clone()));
-        visible.into_iter().chain(order.map(|order| (DEVICE_ORDER.into(), Some(order)))).collect()
+        is_decided.then(|| (VISIBLE_DEVICES.into(), self.value.clone())).into_iter().chain(order).collect()
     }
 }
 
@@ -74,6 +78,11 @@ impl Chooser<'_> {
             }
             Some(Selection::All) | None => self.share_out(&mut choice),
         }
+        choice.ignores_nvidia_variable = match &self.request.ignored {
+            Some(Selection::These(items)) => items.len() < choice.devices.len(),
+            Some(Selection::None) => !choice.devices.is_empty(),
+            _ => false,
+        };
         Ok(choice)
     }
 
@@ -109,6 +118,13 @@ impl Chooser<'_> {
              sets {VISIBLE_DEVICES}"
             ))
         );
+        ensure!(
+            allocation.order != Order::Unknown || !matches!(self.request.selection, Some(Selection::Idle(_))),
+            message!(
+                "cannot find an idle GPU: this node's differ, and gpurun cannot tell which {VISIBLE_DEVICES} means"
+            )
+            .hint(format!("set {DEVICE_ORDER}={BUS_ORDER}"))
+        );
         if choice.devices.is_empty() {
             let hint = match (&allocation.job, &allocation.grant) {
                 (Some(job), _) => format!("ask for one with {}", job.scheduler.option_for_one_gpu()),
@@ -123,6 +139,12 @@ impl Chooser<'_> {
     /// A number counts within the allocation, so that a script means the same with and without device cgroups.
     fn pick_named(&self, granted: &[Device], items: &[String]) -> Result<Vec<Device>> {
         let is_reserved = self.allocation.grant != Grant::Unreserved;
+        // The variable counts as nvidia-smi does, and scripts copy it from the scheduler's list.
+        let by_index =
+            |item: &String| item.parse().ok().map(|index| granted.iter().find(|device| device.index == Some(index)));
+        let is_by_index =
+            self.request.is_from_variable && items.iter().filter_map(by_index).all(|found| found.is_some());
+        let source = if self.request.is_from_variable { NVIDIA_VISIBLE_DEVICES } else { "--gpus" };
         let mut picked: Vec<Device> = Vec::new();
         for item in items {
             let is_granted = |named: &Device| {
@@ -132,16 +154,17 @@ impl Chooser<'_> {
                 !is_reserved || granted.iter().any(is_same)
             };
             let device = match item.parse::<usize>() {
+                Ok(_) if is_by_index => by_index(item).flatten().cloned(),
                 Ok(place) => granted.get(place).cloned(),
                 Err(_) => visible::read_entry(item, self.gpus).filter(is_granted),
             };
             let device = device.ok_or_else(|| {
                 let (problem, last) =
                     (if is_reserved { "is outside the allocation" } else { "does not exist" }, granted.len() - 1);
-                message!("--gpus names GPU {item}, which {problem} ({})", self.allocation)
-                    .hint(format!("--gpus counts those from 0 to {last}"))
+                message!("{source} names GPU {item}, which {problem} ({})", self.allocation)
+                    .hint(format!("{source} counts those from 0 to {last}"))
             })?;
-            ensure!(!picked.contains(&device), message!("--gpus names GPU {item} twice").hint("name each GPU once"));
+            ensure!(!picked.contains(&device), message!("{source} names GPU {item} twice").hint("name each GPU once"));
             picked.push(device);
         }
         Ok(picked)
@@ -182,7 +205,7 @@ impl Chooser<'_> {
 
     /// Applies `--gpu-per-rank`.
     fn share_out(&self, choice: &mut Choice) {
-        let (count, rank) = (choice.devices.len(), LocalRank::read(&self.allocation.variables));
+        let (count, rank) = (choice.devices.len(), self.rank);
         if count == 0 {
             return;
         }

@@ -9,11 +9,12 @@ use super::Draft;
 use super::choice::Choice;
 use crate::cuda::launch_check::Decision;
 use crate::host::Nvidia;
-use crate::host::allocation::{self, Allocation, Grant, VISIBLE_DEVICES};
+use crate::host::allocation::{self, Allocation, BUS_ORDER, DEVICE_ORDER, Grant, Order, VISIBLE_DEVICES};
 use crate::host::devices::{Gpu, open_only};
 use crate::host::driver::{Driver, Parts};
 use crate::plan::mount::{Access, Mount};
 use crate::report::{Level, Message, message};
+use crate::request::gpu::NVIDIA_VISIBLE_DEVICES;
 use crate::request::launch::Request;
 
 const REASON: &str = "NVIDIA driver";
@@ -30,6 +31,8 @@ pub struct Gpus {
     pub has_module: bool,
     pub allocation: Allocation,
     pub choice: Choice,
+    /// The user sets CUDA's variables inside, so the choice does not tell which cards are used.
+    pub is_overridden: bool,
     /// Ranks will fight over a GPU.
     pub crowding: Option<Message>,
 }
@@ -47,8 +50,15 @@ impl Gpus {
     pub fn models(&self) -> Vec<String> {
         let open = open_only(&self.all);
         let only_model = open.first().filter(|first| open.iter().all(|gpu| gpu.model == first.model));
-        let model = |index: Option<usize>| index.map_or(only_model, |index| open.get(index))?.model.clone();
-        self.choice.devices.iter().map(|device| model(device.index)).collect::<Option<_>>().unwrap_or_default()
+        let model = |index: Option<usize>| {
+            index.filter(|_| !self.is_overridden).map_or(only_model, |index| open.get(index))?.model.clone()
+        };
+        let indices = self.choice.devices.iter().map(|device| device.index);
+        // In whatever order they count, as many numbers as cards are all the cards.
+        let is_all = self.allocation.order == Order::Unknown && indices.len() == open.len();
+        let models: Option<_> =
+            if is_all { (0..open.len()).map(Some).map(model).collect() } else { indices.map(model).collect() };
+        models.unwrap_or_default()
     }
 }
 
@@ -105,6 +115,16 @@ impl Draft<'_> {
         if let Some(job) = allocation.job.as_ref().filter(|_| choice.is_withheld && !gpus.all.is_empty()) {
             let option = job.scheduler.option_for_one_gpu();
             self.note(message!("{job} was granted no GPU, so it sees none; ask for one with {option}"));
+        }
+        if allocation.order == Order::Unknown && gpus.models().is_empty() && !choice.devices.is_empty() {
+            let note = message!(
+                "this node's GPUs differ, and gpurun cannot tell which {VISIBLE_DEVICES} means, so none is checked"
+            );
+            self.note(note.hint(format!("with {DEVICE_ORDER}={BUS_ORDER} the numbers are nvidia-smi's")));
+        }
+        if choice.ignores_nvidia_variable {
+            let note = message!("{NVIDIA_VISIBLE_DEVICES} chooses GPUs only with --nvccli, and is ignored");
+            self.note(note.hint("choose with --gpus"));
         }
         if matches!(allocation.grant, Grant::Unnamed(_)) {
             self.note(message!("the job has {allocation}, so it sees them all and must keep to its own"));

@@ -17,7 +17,7 @@ use super::mount::Mount;
 use crate::cuda::launch_check::Decision;
 use crate::format::tree::Tree;
 use crate::host::Node;
-use crate::host::allocation::LocalRank;
+
 use crate::report::{Level, Message};
 use crate::request::launch::Request;
 
@@ -44,6 +44,7 @@ pub(super) fn additions(
 ) -> Result<Additions> {
     let mut draft = Draft {
         node,
+        is_first_rank: node.rank.index == 0,
         loader: ImageLoader::new(tree),
         libraries: Libraries::default(),
         additions: Additions::default(),
@@ -73,6 +74,7 @@ pub(super) fn additions(
 /// The additions so far, and what they are worked out from.
 struct Draft<'a> {
     node: &'a Node,
+    is_first_rank: bool,
     loader: ImageLoader<'a>,
     libraries: Libraries,
     additions: Additions,
@@ -89,7 +91,7 @@ impl Draft<'_> {
 
     /// For what holds for the whole node: its first rank speaks for the others.
     fn note(&mut self, note: Message) {
-        if LocalRank::read(&self.node.variables).index == 0 {
+        if self.is_first_rank {
             self.additions.notices.push((Level::Note, note));
         }
     }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::host::Nvidia;
-use crate::host::allocation::{self, Allocation};
+use crate::host::allocation::{self, Allocation, LocalRank};
 use crate::host::devices::Gpu;
 use crate::host::driver::Missing;
 use crate::host::nvml::{ComputeMode, GpuState, Survey};
@@ -20,7 +20,13 @@ fn with_chooser<T>(persona: Persona, variables: &str, words: &str, work: impl Fn
     let (gpus, request) = (&four(), &request(persona, words).gpu);
     let allocation =
         &Allocation::read(Variables::from_words(&variables.replace("STEP ", &format!("{STEP} "))), gpus, "n");
-    work(&Chooser { request, without_grant: WithoutGrant::None, allocation, gpus })
+    work(&Chooser {
+        request,
+        without_grant: WithoutGrant::None,
+        allocation,
+        gpus,
+        rank: LocalRank::read(&allocation.variables, std::iter::empty()),
+    })
 }
 
 /// The variables that the choice pins, or why there is none.
@@ -49,10 +55,17 @@ fn flags_choose_within_the_allocation() {
         ("STEP CUDA_VISIBLE_DEVICES=3,1", "--gpus=1", "<1>"),
         ("STEP CUDA_VISIBLE_DEVICES=3,1 SLURM_LOCALID=0", "--gpu-per-rank", "<3>"),
         ("STEP CUDA_VISIBLE_DEVICES=3,1,0 SLURM_LOCALID=1", "--gpus=1,2 --gpu-per-rank", "<0>"),
-        ("STEP SLURM_STEP_GPUS=1,2", "", "<1,2> <PCI_BUS_ID>"),
+        ("STEP SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=1,2", "", "<1,2> <PCI_BUS_ID>"),
         ("STEP SLURM_GPUS_ON_NODE=4", "", "unset"),
         ("STEP ", "", "<>"),
         ("STEP ", "--gpus=all", ""),
+        ("", "--nvccli --env=NVIDIA_VISIBLE_DEVICES=2", "<2> <PCI_BUS_ID>"),
+        ("", "--nvccli --env=NVIDIA_VISIBLE_DEVICES=none", "<>"),
+        ("", "--nvccli --env=NVIDIA_VISIBLE_DEVICES=2 --gpus=1", "<1> <PCI_BUS_ID>"),
+        ("", "--env=NVIDIA_VISIBLE_DEVICES=2", ""),
+        ("STEP ", "--nvccli --env=NVIDIA_VISIBLE_DEVICES=all", "<>"),
+        ("STEP CUDA_VISIBLE_DEVICES=2,3", "--nvccli --env=NVIDIA_VISIBLE_DEVICES=3", "<3>"),
+        ("STEP CUDA_VISIBLE_DEVICES=2,3", "--nvccli --env=NVIDIA_VISIBLE_DEVICES=0", "<2>"),
     ];
     for (variables, words, expected) in cases {
         assert_eq!(chosen(Persona::Gpurun, variables, words), expected, "{variables} {words}");
@@ -63,8 +76,8 @@ fn flags_choose_within_the_allocation() {
 fn singularity_chooses_only_when_asked() {
     let cases = [
         ("STEP ", "", ""),
-        ("STEP SLURM_STEP_GPUS=1,2", "", ""),
-        ("STEP SLURM_STEP_GPUS=1,2", "--gpus=1", "<2> <PCI_BUS_ID>"),
+        ("STEP SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=1,2", "", ""),
+        ("STEP SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=1,2", "--gpus=1", "<2> <PCI_BUS_ID>"),
     ];
     for (variables, words, expected) in cases {
         assert_eq!(chosen(Persona::Singularity, variables, words), expected, "{variables} {words}");
@@ -78,6 +91,11 @@ fn a_choice_outside_the_allocation_is_refused() {
         ("", "--gpus=1,1", "GPU 1 twice"),
         ("STEP CUDA_VISIBLE_DEVICES=3,1", "--gpus=2", "outside the allocation"),
         ("STEP CUDA_VISIBLE_DEVICES=3,1", "--gpus=GPU-0a", "outside the allocation"),
+        (
+            "STEP CUDA_VISIBLE_DEVICES=3",
+            "--nvccli --env=NVIDIA_VISIBLE_DEVICES=1",
+            "NVIDIA_VISIBLE_DEVICES names GPU 1, which is outside",
+        ),
         ("STEP ", "--gpus=auto", "there is no GPU to choose"),
         ("STEP SLURM_GPUS_ON_NODE=2", "--gpu-per-rank", "cannot choose among the job's GPUs"),
     ];
@@ -140,6 +158,7 @@ fn the_checks_refusal_stops_the_plan_and_its_warning_is_a_notice() {
         has_module: false,
         allocation,
         choice,
+        is_overridden: false,
         crowding: None,
     };
     let planned = |check| try_plan("", &node, Some(&gpus), &check).map(|plan| notices(&plan)).map_err(Message::from);

@@ -59,6 +59,7 @@ fn node(variables: &str) -> Node {
         terminal: None,
         may_mount: false,
         has_fuse: true,
+        rank: Default::default(),
         group: None,
         binds: Vec::new(),
         libraries: Vec::new(),

@@ -7,6 +7,9 @@ on_both_clusters!(
     each_way_of_asking_gives_the_same_gpus_inside_as_outside,
     a_job_that_was_granted_no_gpu_sees_none_and_is_told_how_to_ask,
     gpu_per_rank_deals_out_the_allocation_and_no_option_leaves_it,
+    a_login_that_has_only_the_jobs_id_keeps_the_jobs_gpus,
+    a_job_does_not_take_the_gpus_of_the_step_that_submitted_it,
+    gpu_per_rank_follows_the_innermost_launcher,
 );
 
 const LOOK: &str = r#"
@@ -75,4 +78,42 @@ fn gpu_per_rank_deals_out_the_allocation_and_no_option_leaves_it(cluster: &Clust
         true => "visible 0, opens 12\nvisible 1, opens 12\nvisible 0\nvisible 0\nvisible 0,1, opens 12\nrefused\n",
     };
     beside_another_job(cluster, scratch, script).prints(expected);
+}
+
+fn a_login_that_has_only_the_jobs_id_keeps_the_jobs_gpus(cluster: &Cluster, scratch: &Scratch) {
+    scratch.write(
+        "login",
+        "env -i PATH=$PATH HOME=$HOME SLURM_JOB_ID=$SLURM_JOB_ID gpurun $SIF sh <look 2>>messages; true",
+    );
+    let script = "srun -Q -w node1 --gres=gpu:2 sh login; cat messages >with; srun -Q -w node1 sh login";
+    let expected = match cluster.has_cgroups {
+        true => "visible unset, opens 12\nvisible , opens \n",
+        false => "visible 1,2, opens 0123\nvisible , opens 0123\n",
+    };
+    beside_another_job(cluster, scratch, script).prints(expected);
+    assert!(!scratch.read("with").contains("granted no GPU"));
+    assert!(scratch.read("messages").contains("granted no GPU"));
+}
+
+fn a_job_does_not_take_the_gpus_of_the_step_that_submitted_it(cluster: &Cluster, scratch: &Scratch) {
+    // Without the variable, the second job is as at a site whose gres.conf sets none.
+    scratch.write(
+        "job",
+        "#!/bin/sh\nenv -u CUDA_VISIBLE_DEVICES gpurun $SIF show CUDA_VISIBLE_DEVICES 2>/dev/null; touch ended",
+    );
+    let script = "for request in '' --gres=gpu:1; do
+            srun -Q -w node1 --gres=gpu:1 sbatch -Q -w node2 $request -o out job
+            await test -e ended; rm ended; cat out
+        done";
+    beside_another_job(cluster, scratch, script).prints("CUDA_VISIBLE_DEVICES=<>\nCUDA_VISIBLE_DEVICES=<0>\n");
+}
+
+fn gpu_per_rank_follows_the_innermost_launcher(cluster: &Cluster, scratch: &Scratch) {
+    scratch.write("rank", "gpurun --gpu-per-rank $SIF sh -c 'echo $CUDA_VISIBLE_DEVICES' 2>/dev/null");
+    scratch.write("torchrun", "for rank in 0 1 2; do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=3 sh rank; done");
+    let _gpus = cluster.reserve_gpus(scratch);
+    let script = "sbatch -Q -w node1 --gres=gpu:3 -o out --wrap 'mpirun -np 1 sh torchrun; touch ended'
+        await test -e ended; xargs <out
+        LOCAL_RANK=0 srun -Q -w node1 -n2 --gres=gpu:2 sh rank | sort | xargs";
+    cluster.bash(scratch, script).run().prints("0 1 2\n0 1\n");
 }

@@ -43,7 +43,7 @@ fn a_gpu_that_does_not_exist_gets_a_warning_and_the_value_stays() {
 fn a_slurm_job_without_a_gpu_sees_none_unless_that_is_overridden() {
     require_node!();
     let node = Node::with_gpus(2);
-    let in_job = |runtime: &str| node.run(&format!("SLURM_JOB_ID=7 {runtime} {SHOW}"));
+    let in_job = |runtime: &str| node.run(&format!("SLURM_JOB_ID=7 SLURMD_NODENAME=n {runtime} {SHOW}"));
     in_job("gpurun")
         .prints("\n")
         .stderr_is("gpurun: Slurm job 7 was granted no GPU, so it sees none; ask for one with --gres=gpu:1\n");
