@@ -14,6 +14,8 @@ use crate::pull::paths::{components, split_name};
 const MAX_PATH: usize = 4096;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
+/// AUFS keeps the content of hard links here. The folder is there while its layer is applied, and no longer.
+pub const AUFS_LINKS: &str = ".wh..wh.plnk";
 
 pub struct Change {
     /// Relative, with no empty, `.` or `..` component. The root is empty.
@@ -42,8 +44,8 @@ impl Change {
         let (parent, name) = split_name(&path);
         if name == OPAQUE {
             return Ok(Change { path: parent.into(), effect: Effect::Opaque });
-        } else if components(&path).any(|component| component.starts_with(b".wh..wh.")) {
-            // These are the private files of AUFS.
+        } else if parent != AUFS_LINKS.as_bytes() && components(&path).any(|it| it.starts_with(b".wh..wh.")) {
+            // These are the other private files of AUFS.
             return Ok(Change { path, effect: Effect::Nothing });
         } else if let Some(hidden) = name.strip_prefix(WHITEOUT) {
             ensure!(!matches!(hidden, b"" | b"." | b".."), "it is a whiteout that names no file");

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, bail};
 
-use super::change::{Change, Effect};
+use super::change::{AUFS_LINKS, Change, Effect};
 use super::shown;
 use crate::format::squashfs::write::{Body, Catalogue, Node, NodeIndex};
 use crate::pull::paths::{self, components, split_name};
@@ -38,6 +38,7 @@ pub fn apply(catalogue: &mut Catalogue, layer: Vec<Change>) -> Result<Vec<(usize
         };
         outcome.with_context(|| shown(&path))?;
     }
+    catalogue.remove(Catalogue::ROOT, AUFS_LINKS.as_ref());
     Ok(unread)
 }
 

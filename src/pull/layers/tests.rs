@@ -105,6 +105,8 @@ fn layers_apply_as_the_image_specification_says() {
         ("d/a=1 | b+d/a | d/.wh..wh..opq", "b=1 d/"),
         ("a=1 | null! other+null a!", ""),
         (".wh..wh.plnk/ .wh..wh.plnk/1.2=x a=1", "a=1"),
+        (".wh..wh.plnk/1.2=x a+.wh..wh.plnk/1.2 b+./.wh..wh.plnk/1.2", "a=x b=x"),
+        (".wh..wh.plnk/1.2=x a+.wh..wh.plnk/1.2 | .wh..wh.plnk/1.2=y b+.wh..wh.plnk/1.2", "a=x b=y"),
         // Nothing leaves the image.
         ("/etc/a=1 ./x/../b=2", "b=2 etc/a=1"),
         ("up>../../.. abs>/tmp | up/a=1 abs/b=2", "a=1 abs>/tmp tmp/b=2 up>../../.."),
