@@ -6,6 +6,7 @@ pub mod elf;
 pub mod ext;
 pub mod fatbin;
 pub mod fields;
+pub mod go_json;
 pub mod ld_cache;
 pub mod links;
 pub mod oci;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor, Digest, ImageIndex};
+use oci_spec::image::{ANNOTATION_REF_NAME, Digest};
 use serde::Deserialize;
 
 use super::Fetch;
@@ -17,9 +17,11 @@ use super::layers::stream::{self, Codec};
 use super::layers::{self, Layer, tarball};
 use super::paths::split_name;
 use super::reference::Reference;
+use super::remote::download::Download;
+use super::remote::web;
 use crate::cache::atomic_file::AtomicFile;
 use crate::format::digest;
-use crate::format::oci::{self, Configuration, MAX_DOCUMENT_SIZE, MAX_LAYERS, Platform};
+use crate::format::oci::{self, Blob, Configuration, Descriptor, Document, MAX_DOCUMENT_SIZE, MAX_LAYERS, Platform};
 use crate::format::region::{Region, RegionReader};
 use crate::report::{Message, message};
 
@@ -48,8 +50,31 @@ enum Member {
     Link(Box<[u8]>),
 }
 
-/// A layer's or a configuration's member, with the digest that it should have.
-type Blob = (String, Option<Digest>);
+/// A member that the image is made of.
+#[derive(Default)]
+struct Part {
+    name: String,
+    digest: Option<Digest>,
+    /// For a layer that the archive need not hold.
+    foreign: Option<Blob>,
+    may_be_chunked: bool,
+}
+
+impl Part {
+    fn named(name: impl Into<String>) -> Part {
+        Part { name: name.into(), ..Part::default() }
+    }
+
+    fn of(entry: &Descriptor) -> Result<Part> {
+        let blob = entry.blob()?;
+        Ok(Part {
+            name: format!("blobs/{}/{}", blob.digest.algorithm(), blob.digest.digest()),
+            digest: Some(blob.digest.clone()),
+            foreign: (!blob.urls.is_empty()).then_some(blob),
+            may_be_chunked: oci::may_be_chunked(entry),
+        })
+    }
+}
 
 impl Archive {
     /// The file that changes whenever the image does.
@@ -62,7 +87,7 @@ impl Archive {
         let members = Members::open(&self.path, fetch)?;
         let has_index = members.has(INDEX);
         let wants_index = self.prefers_oci || fetch.request.platform.is_chosen || !members.has(DOCKER_MANIFEST);
-        let (bootstrap, (config, blobs)) = if has_index && wants_index {
+        let (bootstrap, (config, parts)) = if has_index && wants_index {
             ("oci", self.read_index(&members, &fetch.request.platform)?)
         } else if members.has(DOCKER_MANIFEST) {
             ("docker-archive", self.read_docker_manifest(&members)?)
@@ -76,40 +101,51 @@ impl Archive {
         let configuration = Configuration::parse(&config)?;
         fetch.request.platform.check(&configuration)?;
         let mut layers = Vec::new();
-        for (blob, content_digest) in blobs.iter().zip(configuration.content_digests(blobs.len())?) {
-            let (name, size) = (format!("layer {}", blob.0), members.region(&blob.0)?.length);
-            layers.push(Layer { name, size, content_digest, open: Box::new(|| members.verified(blob)) });
+        for (part, content_digest) in parts.iter().zip(configuration.content_digests(parts.len())?) {
+            let (name, content_digest) =
+                (format!("layer {}", part.name), content_digest.filter(|_| !part.may_be_chunked));
+            layers.push(match part.foreign.as_ref().filter(|_| !members.has(&part.name)) {
+                Some(blob) => {
+                    let target = fetch.scratch_file()?;
+                    let download =
+                        Download { name: &name, expected: Some(blob), target: &target, is_cancelled: &|| false };
+                    web::download_foreign(&blob.urls, &download)?;
+                    let region = target.region()?;
+                    Layer { name, size: region.length, content_digest, open: Box::new(move || Ok(region.clone())) }
+                }
+                None => {
+                    let size = members.region(&part.name)?.length;
+                    Layer { name, size, content_digest, open: Box::new(|| members.verified(part)) }
+                }
+            });
         }
         let provenance = Provenance { bootstrap, from: format!("sha256:{}", digest::sha256(&config)) };
         convert::from_layers(&layers, &configuration, provenance, target, conversion)
     }
 
-    fn read_index(&self, members: &Members, platform: &Platform) -> Result<(Blob, Vec<Blob>)> {
-        let blob = |entry: &Descriptor| {
-            (format!("blobs/{}/{}", entry.digest().algorithm(), entry.digest().digest()), Some(entry.digest().clone()))
-        };
-        let index: ImageIndex = oci::parse(&members.document(&(INDEX.into(), None))?, INDEX)?;
-        let images = index.manifests().iter().filter(|entry| !oci::is_attestation(entry)).map(|entry| {
-            let names = [ANNOTATION_REF_NAME, "io.containerd.image.name"].map(|key| oci::annotation(entry, key));
-            (names.into_iter().flatten().map(str::to_owned).collect(), entry.digest().to_string(), entry.clone())
+    fn read_index(&self, members: &Members, platform: &Platform) -> Result<(Part, Vec<Part>)> {
+        let index: Document = oci::parse(&members.document(&Part::named(INDEX))?, INDEX)?;
+        let images = index.manifests.into_iter().flatten().filter(oci::may_be_image).map(|entry| {
+            let names = [ANNOTATION_REF_NAME, "io.containerd.image.name"].map(|key| entry.annotation(key));
+            (names.into_iter().flatten().map(str::to_owned).collect(), entry.digest.clone(), entry)
         });
         let named = self.select(images.collect())?;
         let entry = if let [only] = &named[..] { only } else { oci::choose(&named, platform)? };
-        let read = |entry: &Descriptor| members.document(&blob(entry));
+        let read = |entry: &Descriptor| members.document(&Part::of(entry)?);
         let manifest = oci::find_manifest(read(entry)?, |entries| read(oci::choose(entries, platform)?))?;
         oci::require_tar_layers(&manifest)?;
-        Ok((blob(manifest.config()), manifest.layers().iter().map(blob).collect()))
+        Ok((Part::of(&manifest.config)?, manifest.layers.iter().map(Part::of).collect::<Result<_>>()?))
     }
 
-    fn read_docker_manifest(&self, members: &Members) -> Result<(Blob, Vec<Blob>)> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "PascalCase")]
+    fn read_docker_manifest(&self, members: &Members) -> Result<(Part, Vec<Part>)> {
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "PascalCase")]
         struct Saved {
             config: String,
             repo_tags: Option<Vec<String>>,
             layers: Option<Vec<String>>,
         }
-        let saved: Vec<Saved> = oci::parse(&members.document(&(DOCKER_MANIFEST.into(), None))?, DOCKER_MANIFEST)?;
+        let saved: Vec<Saved> = oci::parse(&members.document(&Part::named(DOCKER_MANIFEST))?, DOCKER_MANIFEST)?;
         let images = (0..).zip(saved).map(|(number, mut image)| {
             let (tags, position) = (image.repo_tags.take().unwrap_or_default(), format!("@{number}"));
             (if tags.is_empty() { vec![position.clone()] } else { tags }, position, image)
@@ -120,7 +156,7 @@ impl Archive {
         let config_digest = digest::parse(&format!("sha256:{stem}")).ok();
         let layers = image.layers.unwrap_or_default();
         ensure!(layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
-        Ok(((image.config, config_digest), layers.into_iter().map(|name| (name, None)).collect()))
+        Ok((Part { digest: config_digest, ..Part::named(image.config) }, layers.into_iter().map(Part::named).collect()))
     }
 
     /// Takes each image with its names and its identifier. The result is never empty.
@@ -227,16 +263,16 @@ impl Members {
         }
     }
 
-    fn verified(&self, (name, expected): &Blob) -> Result<Region> {
+    fn verified(&self, Part { name, digest: expected, .. }: &Part) -> Result<Region> {
         let region = self.region(name)?;
         let outcome = expected.iter().try_for_each(|expected| digest::verify_region(&region, expected));
         outcome.map(|()| region).map_err(|error| message!("{name} is damaged").because(error).hint(SAVE_AGAIN).into())
     }
 
-    fn document(&self, blob: &Blob) -> Result<Vec<u8>> {
-        ensure!(self.region(&blob.0)?.length <= MAX_DOCUMENT_SIZE, "{} is larger than 16 MiB", blob.0);
+    fn document(&self, part: &Part) -> Result<Vec<u8>> {
+        ensure!(self.region(&part.name)?.length <= MAX_DOCUMENT_SIZE, "{} is larger than 16 MiB", part.name);
         let mut bytes = Vec::new();
-        RegionReader(self.verified(blob)?).take(MAX_DOCUMENT_SIZE).read_to_end(&mut bytes)?;
+        RegionReader(self.verified(part)?).take(MAX_DOCUMENT_SIZE).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 }

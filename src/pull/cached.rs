@@ -98,7 +98,7 @@ impl<'a> Cached<'a> {
             self.fetch.given_credential()?;
         }
         let is_pull = purpose == Purpose::Pull;
-        let patience = if is_pull { Patience::within(PULL_PATIENCE) } else { Patience::one_attempt(LAUNCH_PATIENCE) };
+        let patience = if is_pull { Patience::within(PULL_PATIENCE) } else { Patience::OneAttempt(LAUNCH_PATIENCE) };
         match self.source.is_current(&record.version, self.fetch, patience, is_pull) {
             Ok(true) => {}
             Ok(false) => return Ok(false),

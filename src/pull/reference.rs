@@ -34,7 +34,6 @@ impl Reference {
     pub fn parse(text: &str) -> Result<Reference> {
         let (rest, digest) = text.split_once('@').map_or((text, None), |(rest, digest)| (rest, Some(digest)));
         let (name, tag) = rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((rest, "latest"));
-        let names_host = |first: &str| first.contains(['.', ':']) || first == "localhost";
         let (host, path) = name.split_once('/').filter(|(first, _)| names_host(first)).unwrap_or((DOCKER_HUB, name));
         let registry = registry_name(host)?;
         ensure!(!path.is_empty(), "it names no image");
@@ -45,6 +44,12 @@ impl Reference {
         let repository = if is_official { format!("library/{path}") } else { path.to_owned() };
         let version = digest.map(digest::parse).transpose()?.map_or_else(|| Version::Tag(tag.into()), Version::Digest);
         Ok(Reference { registry, repository, version })
+    }
+
+    /// For a name that must not turn into one of Docker Hub's.
+    pub fn parse_with_host(text: &str) -> Result<Reference> {
+        ensure!(text.split_once('/').is_some_and(|(first, _)| names_host(first)), "it does not start with a host");
+        Reference::parse(text)
     }
 }
 
@@ -78,6 +83,10 @@ pub fn registry_name(text: &str) -> Result<String> {
     ensure!(is_host && port.parse::<u16>().is_ok(), "{authority:?} is not a registry's host name");
     let name = authority.to_ascii_lowercase();
     Ok(if DOCKER_HUB_ALIASES.contains(&name.as_str()) { DOCKER_HUB.into() } else { name })
+}
+
+fn names_host(first_component: &str) -> bool {
+    first_component.contains(['.', ':']) || first_component == "localhost"
 }
 
 /// Words of lower-case letters and digits, joined by `.`, `_`, `__` or any number of `-`.

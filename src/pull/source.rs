@@ -151,7 +151,7 @@ impl Source {
     pub fn is_current(&self, version: &str, fetch: &Fetch, patience: Patience, needs_proof: bool) -> Result<bool> {
         match self {
             Source::Registry { reference, .. } => {
-                Ok(Repository::new(reference, fetch)?.current_digest(&reference.version, patience)?.as_ref() == version)
+                Repository::new(reference, fetch)?.is_current(&reference.version, version, patience)
             }
             Source::Web(url) => web::is_current(url, version, patience, needs_proof),
             _ => Ok(self.fixed_version().as_deref() == Some(version)),
@@ -165,7 +165,7 @@ impl Source {
             write(&file).map(|()| Converted { file, version })
         };
         match self {
-            Source::Registry { reference, .. } => pull::pull(reference, fetch, folder, conversion),
+            Source::Registry { reference, .. } => pull::pull(reference, &reference.version, fetch, folder, conversion),
             Source::Web(url) => AtomicFile::create(folder, IMAGE_MODE).and_then(|file| {
                 let version = web::download(url, &file)?;
                 Converted::from_download(file, version, fetch, folder, conversion)

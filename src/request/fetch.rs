@@ -14,7 +14,7 @@ use crate::report::message;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Registries")]
 pub struct FetchFlags {
-    /// Use plain HTTP for the registry
+    /// Allow plain HTTP for the registry
     #[arg(long, alias = "nohttps")]
     no_https: bool,
     /// Neither read nor fill the image cache

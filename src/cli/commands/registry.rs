@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::pull::credentials::{Credential, Logins, Secret, ask};
+use crate::pull::credentials::{Credential, Logins, Secret, ask, scope};
 use crate::pull::reference::registry_name;
 use crate::pull::{self, Fetch};
 use crate::report::{self, message};
@@ -56,7 +56,7 @@ struct Login {
     /// Read the password or token from standard input
     #[arg(long, conflicts_with = "password", requires = "username")]
     password_stdin: bool,
-    /// Use plain HTTP for the registry
+    /// Allow plain HTTP for the registry
     #[arg(long, aliases = ["nohttps", "insecure"], short_alias = 'i')]
     no_https: bool,
     #[command(flatten)]
@@ -74,9 +74,11 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
             report::note(format_args!("logged in to {registry}; the credentials are in {}", path.display()));
         }
         Action::Logout { registry, .. } => {
-            let registry = registry_name(&registry)?;
+            let group = scope(registry.trim_start_matches("docker://").trim_start_matches("oras://"));
+            let removed_group = group.filter(|group| logins.remove(group));
+            let registry = removed_group.clone().map_or_else(|| registry_name(&registry), Ok)?;
             ensure!(
-                logins.remove(&registry),
+                removed_group.is_some() || logins.remove(&registry),
                 message!("{} has no credentials for {registry}", path.display())
                     .hint("`gpurun registry list` shows those that it has")
             );

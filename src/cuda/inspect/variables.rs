@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::files::Files;
+use crate::format::oci::Configuration;
 
 const SCRIPTS: &str = "/.singularity.d/env";
 /// Singularity's own, whose assignments apply only to an app or to a user's options.
@@ -29,9 +30,9 @@ impl Variables {
     pub fn read(files: &Files, oci_config: Option<&[u8]>) -> Variables {
         let mut variables = Variables::default();
         variables.set("PATH", DEFAULT_PATH.into(), Path::new("/"));
-        let config: serde_json::Value = oci_config.and_then(|it| serde_json::from_slice(it).ok()).unwrap_or_default();
-        for assignment in config["config"]["Env"].as_array().into_iter().flatten() {
-            if let Some((name, value)) = assignment.as_str().and_then(|text| text.split_once('=')) {
+        let configuration = oci_config.and_then(|it| Configuration::parse(it).ok());
+        for assignment in configuration.iter().flat_map(|it| it.runtime.env()).flatten() {
+            if let Some((name, value)) = assignment.split_once('=') {
                 variables.set(name, value.into(), Path::new("the image's configuration"));
             }
         }

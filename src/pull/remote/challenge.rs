@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Challenge {
     Basic,
     /// Asks for a token from the service at `realm`.

@@ -3,13 +3,13 @@
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail};
-use oci_spec::image::Descriptor;
 use ureq::http::StatusCode;
 
 use super::http::Response;
 use super::retry::{Failure, Kind, Patience};
 use crate::cache::atomic_file::AtomicFile;
 use crate::format::digest::Hasher;
+use crate::format::oci::Blob;
 use crate::report::progress::Task;
 
 const BUFFER_SIZE: usize = 1 << 20;
@@ -17,7 +17,7 @@ const BUFFER_SIZE: usize = 1 << 20;
 pub struct Download<'a> {
     pub name: &'a str,
     /// The size and the digest, if they are known.
-    pub expected: Option<&'a Descriptor>,
+    pub expected: Option<&'a Blob>,
     pub target: &'a AtomicFile,
     /// Stops the download when another has failed.
     pub is_cancelled: &'a (dyn Fn() -> bool + Sync),
@@ -32,10 +32,10 @@ struct Transfer {
 impl Download<'_> {
     /// `ask` sends the request with the given headers added, and returns a successful response.
     pub fn run(&self, mut ask: impl FnMut(Vec<(&'static str, String)>) -> Result<Response>) -> Result<()> {
-        let task = Task::start(self.name, self.expected.map(Descriptor::size));
+        let task = Task::start(self.name, self.expected.and_then(|blob| blob.size));
         let mut transfer = Transfer { length: 0, hasher: self.hasher()?, task };
         let (mut validator, mut furthest) = (None::<String>, 0);
-        Patience::FULL.retry(|has_advanced| {
+        Patience::Full.retry(|has_advanced| {
             self.go_on()?;
             // Without a digest, only a validator tells that the rest belongs to the same file.
             let mut headers = Vec::new();
@@ -68,10 +68,10 @@ impl Download<'_> {
         } else if !response.header("content-range").is_some_and(|range| range.starts_with(&resumed)) {
             return Err(Failure::corrupt(self.name, format_args!("{host} sends another part than was asked for")));
         }
+        let size = self.expected.and_then(|blob| blob.size);
         if let Some(rest) = response.header("content-length").and_then(|length| length.parse::<u64>().ok()) {
-            transfer.task.expect(self.expected.map_or(transfer.length.saturating_add(rest), Descriptor::size));
+            transfer.task.expect(size.unwrap_or(transfer.length.saturating_add(rest)));
         }
-        let size = self.expected.map(Descriptor::size);
         let (mut read, mut buffer) = (response.into_reader(), vec![0; BUFFER_SIZE]);
         loop {
             self.go_on()?;
@@ -102,7 +102,7 @@ impl Download<'_> {
     }
 
     fn hasher(&self) -> Result<Option<Hasher>> {
-        self.expected.map(|expected| Hasher::expecting(expected.digest())).transpose()
+        self.expected.map(|expected| Hasher::expecting(&expected.digest)).transpose()
     }
 
     fn go_on(&self) -> Result<()> {

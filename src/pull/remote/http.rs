@@ -14,6 +14,7 @@ use ureq::{Agent, Proxy};
 
 use super::proxy::{self, ForwardingConnector};
 use super::retry::{Failure, Kind, Patience};
+use super::silence::{self, SilenceConnector};
 use super::tls::TlsConnector;
 use super::url;
 use crate::report::{self, Message, message};
@@ -21,7 +22,6 @@ use crate::request::variables;
 use crate::sys::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 10;
 const MAX_EXPLANATION: u64 = 16 << 10;
 
@@ -36,12 +36,28 @@ pub struct Request {
     /// The answer's digest is known, so a redirect to plain HTTP can do no harm.
     pub is_verifiable: bool,
     pub patience: Patience,
+    /// How long the server may take to begin its answer.
+    pub silence: Duration,
 }
 
 impl Request {
     pub fn get(url: Uri, patience: Patience) -> Request {
         let (headers, authorization, form) = (Vec::new(), None, None);
-        Request { method: Method::GET, url, headers, authorization, form, is_verifiable: false, patience }
+        Request {
+            method: Method::GET,
+            url,
+            headers,
+            authorization,
+            form,
+            is_verifiable: false,
+            patience,
+            silence: silence::USUAL,
+        }
+    }
+
+    /// For a layer or an image file, which a proxy may have to fetch first.
+    pub fn for_download(self, headers: Vec<(&'static str, String)>) -> Request {
+        Request { headers, silence: silence::BEFORE_DOWNLOAD, ..self }
     }
 }
 
@@ -56,9 +72,14 @@ pub struct Client {
     /// By the variable that names their proxy.
     agents: Mutex<HashMap<Option<String>, Agent>>,
     hosts_that_answered: Mutex<HashSet<String>>,
+    tls: TlsConnector,
 }
 
 impl Client {
+    pub fn taking_any_certificate_of(host: &str) -> Client {
+        Client { tls: TlsConnector { unchecked_host: Some(host.into()) }, ..Client::default() }
+    }
+
     /// A busy or failing server gives a [`Failure`]. Any other status is the caller's to judge.
     pub fn send(&self, request: &Request) -> Result<Response> {
         let mut url = request.url.clone();
@@ -80,7 +101,8 @@ impl Client {
     fn send_to(&self, url: Uri, request: &Request) -> Result<Response> {
         report::debug(format_args!("{} {}", request.method, url::shown(&url)));
         let (proxy, variable) = proxy::for_url(&url)?.unzip();
-        let agent = lock(&self.agents).entry(variable.clone()).or_insert_with(|| new_agent(proxy)).clone();
+        let agent =
+            lock(&self.agents).entry(variable.clone()).or_insert_with(|| new_agent(proxy, self.tls.clone())).clone();
         let mut builder = ureq::http::Request::builder().method(request.method.clone()).uri(&url);
         for (name, value) in &request.headers {
             builder = builder.header(*name, value);
@@ -88,23 +110,28 @@ impl Client {
         if let Some(value) = request.authorization.as_ref().filter(|_| url::is_same_origin(&url, &request.url)) {
             builder = builder.header("authorization", value);
         }
-        let limit = request.patience.remaining();
+        let (limit, silence) = (request.patience.remaining(), Some(request.silence));
         let outcome = match &request.form {
-            None => agent.run(agent.configure_request(builder.body(())?).timeout_global(limit).build()),
+            None => agent.run(
+                agent.configure_request(builder.body(())?).timeout_global(limit).timeout_per_read(silence).build(),
+            ),
             Some(form) => {
                 let post = builder.header("content-type", "application/x-www-form-urlencoded").body(form.as_str())?;
                 agent.run(agent.configure_request(post).timeout_global(limit).build())
             }
         };
         let host = url::authority(&url).to_owned();
-        let has_answered = lock(&self.hosts_that_answered).contains(&host);
+        // A silence of many minutes is not worth sitting through again and again.
+        let is_given_up =
+            request.silence > silence::USUAL && matches!(outcome, Err(ureq::Error::Timeout(ureq::Timeout::PerRead)));
+        let has_answered = !is_given_up && lock(&self.hosts_that_answered).contains(&host);
         let inner = outcome.map_err(|error| explain(error, &host, variable.as_deref(), has_answered))?;
         lock(&self.hosts_that_answered).insert(host);
         Ok(Response { url, inner })
     }
 }
 
-fn new_agent(proxy: Option<Proxy>) -> Agent {
+fn new_agent(proxy: Option<Proxy>, tls: TlsConnector) -> Agent {
     let config = Agent::config_builder()
         .proxy(proxy)
         .http_status_as_error(false)
@@ -112,11 +139,11 @@ fn new_agent(proxy: Option<Proxy>) -> Agent {
         .user_agent(concat!("gpurun/", env!("CARGO_PKG_VERSION")))
         .timeout_resolve(Some(CONNECT_TIMEOUT))
         .timeout_connect(Some(CONNECT_TIMEOUT))
-        .timeout_per_read(Some(SILENCE_TIMEOUT))
-        .timeout_per_write(Some(SILENCE_TIMEOUT));
+        .timeout_per_read(Some(silence::USUAL))
+        .timeout_per_write(Some(silence::USUAL));
     let connector =
-        ForwardingConnector.chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(TlsConnector);
-    Agent::with_parts(config.build(), connector, DefaultResolver::default())
+        ForwardingConnector.chain(ConnectProxyConnector::default()).chain(TcpConnector::default()).chain(tls);
+    Agent::with_parts(config.build(), connector.chain(SilenceConnector), DefaultResolver::default())
 }
 
 fn explain(error: ureq::Error, host: &str, proxy_variable: Option<&str>, has_answered: bool) -> Error {
@@ -213,7 +240,7 @@ impl Response {
         let words = json["errors"][0]["message"].as_str().or(json["details"].as_str()).or(plain).unwrap_or_default();
         let explanation = summary.because(report::printable(words.trim().chars().take(300).collect::<String>()));
         if is_bad_request && words.contains("HTTPS") {
-            return explanation.hint("it wants HTTPS: write https:// in an address, and leave out --no-https");
+            return explanation.hint("it wants HTTPS: write https:// in the address");
         }
         explanation
     }

@@ -4,13 +4,14 @@
 //! server's answers, and `http` one request.
 
 mod challenge;
-mod download;
+pub mod download;
 mod endpoint;
 mod http;
 mod proxy;
 pub mod pull;
 pub mod repository;
 pub mod retry;
+mod silence;
 mod tls;
 pub mod url;
 pub mod web;

@@ -55,24 +55,30 @@ impl Failure {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
-    deadline: Option<Instant>,
-    retries: bool,
+pub enum Patience {
+    Full,
+    /// For all requests and their repeats, since that time.
+    Within(Duration, Instant),
+    /// For each request. A server that answers each in time is there, however many it takes to log in.
+    OneAttempt(Duration),
 }
 
 impl Patience {
-    pub const FULL: Patience = Patience { deadline: None, retries: true };
-
-    pub fn one_attempt(limit: Duration) -> Patience {
-        Patience { deadline: Some(Instant::now() + limit), retries: false }
+    pub fn within(limit: Duration) -> Patience {
+        Patience::Within(limit, Instant::now())
     }
 
-    pub fn within(limit: Duration) -> Patience {
-        Patience { deadline: Some(Instant::now() + limit), retries: true }
+    /// A mirror that is down must not use up the registry's time.
+    pub fn renewed(self) -> Patience {
+        if let Patience::Within(limit, _) = self { Patience::within(limit) } else { self }
     }
 
     pub fn remaining(self) -> Option<Duration> {
-        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        match self {
+            Patience::Full => None,
+            Patience::Within(limit, start) => Some(limit.saturating_sub(start.elapsed())),
+            Patience::OneAttempt(limit) => Some(limit),
+        }
     }
 
     /// `attempt` sets its argument when it got further than any before, which starts the count of failures again.
@@ -102,7 +108,7 @@ impl Patience {
             Kind::Unreachable => (2, None),
             Kind::NotTls => (1, None),
         };
-        if !self.retries || failures >= attempts {
+        if matches!(self, Patience::OneAttempt(_)) || failures >= attempts {
             return None;
         }
         // The random part keeps many jobs from coming back at the same moment.
@@ -119,12 +125,12 @@ mod tests {
     #[test]
     fn delays_double_obey_the_server_and_end() {
         let busy = |seconds: Option<u64>| Kind::Passing { retry_after: seconds.map(Duration::from_secs) };
-        let delays: Vec<_> = (1..).map_while(|failures| Patience::FULL.delay(busy(None), failures)).collect();
+        let delays: Vec<_> = (1..).map_while(|failures| Patience::Full.delay(busy(None), failures)).collect();
         assert_eq!(delays.len(), 6);
         assert!(delays.is_sorted() && delays[5] > delays[0] * 16, "{delays:?}");
-        assert_eq!(Patience::FULL.delay(busy(Some(20)), 1), Some(Duration::from_secs(20)));
-        assert_eq!(Patience::FULL.delay(busy(Some(3600)), 1), None);
+        assert_eq!(Patience::Full.delay(busy(Some(20)), 1), Some(Duration::from_secs(20)));
+        assert_eq!(Patience::Full.delay(busy(Some(3600)), 1), None);
         assert_eq!(Patience::within(Duration::from_secs(10)).delay(busy(Some(20)), 1), None);
-        assert_eq!(Patience::one_attempt(Duration::from_secs(10)).delay(busy(None), 1), None);
+        assert_eq!(Patience::OneAttempt(Duration::from_secs(10)).delay(busy(None), 1), None);
     }
 }

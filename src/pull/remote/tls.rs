@@ -23,7 +23,12 @@ use crate::request::variables;
 const SYSTEM_BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
 
-static CONFIG: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::new(|| {
+type Config = Result<Arc<ClientConfig>, rustls::Error>;
+
+static CHECKING: LazyLock<Config> = LazyLock::new(|| config(true));
+static UNCHECKED: LazyLock<Config> = LazyLock::new(|| config(false));
+
+fn config(checks: bool) -> Config {
     // This reads `SSL_CERT_FILE` and `SSL_CERT_DIR` in place of the system's store. A site's authority is meant as
     // an addition, since a registry may send us on to public storage.
     let mut trusted = rustls_native_certs::load_native_certs().certs;
@@ -39,15 +44,16 @@ static CONFIG: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::ne
     )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build();
-    let verifier = Verifier { chains: chains.map_err(|_| CertificateError::UnknownIssuer)?, trusted };
+    let verifier = Verifier { chains: chains.map_err(|_| CertificateError::UnknownIssuer)?, trusted, checks };
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
     Ok(Arc::new(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth()))
-});
+}
 
 #[derive(Debug)]
 struct Verifier {
     chains: Arc<WebPkiServerVerifier>,
     trusted: Vec<CertificateDer<'static>>,
+    checks: bool,
 }
 
 impl ServerCertVerifier for Verifier {
@@ -59,6 +65,9 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        if !self.checks {
+            return Ok(ServerCertVerified::assertion());
+        }
         match self.chains.verify_server_cert(presented, intermediates, name, ocsp, now) {
             // The dates are checked before this error is given, and the name is not.
             Err(rustls::Error::InvalidCertificate(CertificateError::Other(cause)))
@@ -97,8 +106,11 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-#[derive(Debug)]
-pub struct TlsConnector;
+#[derive(Clone, Debug, Default)]
+pub struct TlsConnector {
+    /// `HOST[:PORT]` that `registries.conf` calls insecure. The hosts that it sends us on to are checked.
+    pub unchecked_host: Option<String>,
+}
 
 impl<In: Transport> Connector<In> for TlsConnector {
     type Out = Box<dyn Transport>;
@@ -110,7 +122,9 @@ impl<In: Transport> Connector<In> for TlsConnector {
         }
         let host = details.uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
         let name = ServerName::try_from(host).map_err(|_| ureq::Error::HostNotFound)?;
-        let mut connection = ClientConnection::new(CONFIG.clone()?, name)?;
+        let is_unchecked = self.unchecked_host.as_deref() == Some(super::url::authority(details.uri));
+        let config = if is_unchecked { UNCHECKED.clone() } else { CHECKING.clone() };
+        let mut connection = ClientConnection::new(config?, name)?;
         let mut socket = TransportAdapter::new(transport, details.current_time.clone());
         socket.set_timeout(details.timeout);
         connection.complete_io(&mut socket)?;

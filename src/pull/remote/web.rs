@@ -1,6 +1,6 @@
-//! Image files at `http://` and `https://` addresses.
+//! Image files and foreign layers at `http://` and `https://` addresses.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::percent_decode_str;
 use ureq::http::{Method, Uri};
@@ -8,6 +8,7 @@ use ureq::http::{Method, Uri};
 use super::download::Download;
 use super::http::{Client, Request, Response};
 use super::retry::Patience;
+use super::url;
 use crate::cache::atomic_file::AtomicFile;
 
 /// What a server says about a file's version: its tag, its date and its size, any of which may be missing.
@@ -33,7 +34,7 @@ pub fn download(url: &Uri, target: &AtomicFile) -> Result<String> {
     let (client, mut whole_file) = (Client::default(), String::new());
     let download = Download { name: "download", expected: None, target, is_cancelled: &|| false };
     download.run(|headers| {
-        let response = successful(client.send(&Request { headers, ..request(url, Patience::FULL) })?)?;
+        let response = successful(client.send(&request(url, Patience::Full).for_download(headers))?)?;
         if response.header("content-range").is_none() {
             whole_file = stamp(&response);
         }
@@ -41,6 +42,19 @@ pub fn download(url: &Uri, target: &AtomicFile) -> Result<String> {
     })?;
     // Two files may have one stamp, and must not share a name in the cache.
     Ok(format!("{whole_file}#{}", crate::format::digest::of_region(&target.region()?)?))
+}
+
+/// Fetches a layer from the addresses that its manifest gives. They may be anybody's, so they get no credentials.
+pub fn download_foreign(addresses: &[String], download: &Download) -> Result<()> {
+    let (client, mut outcome) = (Client::default(), Err(anyhow!("none is an http:// or https:// address")));
+    for url in addresses.iter().filter_map(|address| url::parse(address).ok()) {
+        let request = Request { is_verifiable: true, ..Request::get(url, Patience::Full) };
+        outcome = download.run(|headers| successful(client.send(&request.clone().for_download(headers))?));
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome.with_context(|| format!("cannot fetch {} from the addresses in its manifest", download.name))
 }
 
 /// A name and a password in the address become a header, which no redirect to another host takes along.

@@ -2,6 +2,7 @@
 
 pub mod folders;
 pub mod gpu;
+pub mod registries_conf;
 pub mod registry;
 mod singularity_conf;
 pub mod speed;

@@ -190,3 +190,62 @@ fn a_token_is_fetched_with_a_password_or_an_identity_token_and_again_when_it_exp
     run(&expiring.app()).prints(FIXTURE_OUTPUT);
     assert_eq!(service.requests().len(), 5);
 }
+
+#[test]
+fn logins_that_skopeo_keeps_by_group_are_used_for_that_group_and_outlast_a_login_to_the_host() {
+    require!(Fixtures, Program("docker-registry"), Program("skopeo"), Program("htpasswd"));
+    let s = Scratch::new();
+    Registry::start(&s).push(&format!("oci:{}:full", fixture("oci").display()), "team/app:1");
+    let (registry, outside) = private_registry(&s);
+    let inside = outside.replace("/app", "/team/app");
+    let script = r#"skopeo login --tls-verify=false --authfile auth.json -u reader -p "$1" "$2/team""#;
+    s.bash(script).args([PASSWORD, registry.address()]).run().succeeds();
+    let status = |reference| pull(&s, reference).env("REGISTRY_AUTH_FILE", s.path("auth.json")).run().status;
+    assert_eq!([&inside, &outside].map(|it| status(it)), [0, 255]);
+    let edit = |words: &[&str]| s.gpurun(["registry"]).args(words).args(["--authfile", "auth.json"]).run().status;
+    assert_eq!(edit(&["login", "--no-https", "-u", "reader", "-p", PASSWORD, registry.address()]), 0);
+    assert_eq!(edit(&["logout", registry.address()]), 0);
+    assert_eq!([&inside, &outside].map(|it| status(it)), [0, 255]);
+    assert_eq!(edit(&["logout", &format!("docker://{}/team", registry.address())]), 0);
+    assert_eq!(status(&inside), 255);
+}
+
+#[test]
+fn an_empty_answer_or_token_is_none_and_the_search_goes_on() {
+    require!(Fixtures, Program("docker-registry"), Program("skopeo"), Program("htpasswd"));
+    let s = Scratch::new();
+    let (registry, reference) = private_registry(&s);
+    s.write(s.home().join(".docker/config.json"), r#"{"credsStore": "empty"}"#);
+    let podmans = json!({"auths": {registry.address(): {"auth": encoded(), "identitytoken": ""}}});
+    s.write("podman.json", podmans.to_string());
+    for answer in [r#"echo '{"ServerURL": "x", "Username": "", "Secret": ""}'"#, "echo {}", "true"] {
+        s.write_executable(s.bin("docker-credential-empty"), format!("#!/bin/sh\n{answer}"));
+        pull(&s, &reference).env("REGISTRY_AUTH_FILE", s.path("podman.json")).run().succeeds().stderr_lacks("warning");
+    }
+    s.write_executable(
+        s.bin("docker-credential-site"),
+        format!("#!/bin/sh\necho '{}'", json!({"username": "reader", "secret": PASSWORD})),
+    );
+    s.write(
+        s.home().join(".config/containers/registries.conf"),
+        "credential-helpers = ['containers-auth.json', 'site']",
+    );
+    assert_secret_is_kept(pull(&s, &reference).run().succeeds());
+}
+
+#[test]
+fn a_registry_may_challenge_at_its_root_alone() {
+    require!(Fixtures, Program("docker-registry"), Program("skopeo"), Program("htpasswd"));
+    let s = Scratch::new();
+    let (registry, _) = private_registry(&s);
+    for status in [401, 403, 404] {
+        let hiding = Server::before(registry.address(), move |request, reply| {
+            if reply.status == 401 && request.target != "/v2/" { Reply::new(status, "") } else { reply }
+        });
+        let launch = || s.gpurun(["--no-https", &hiding.app()]);
+        launch().run().exits(255).stderr_has(status.to_string());
+        let known = || launch().env("DOCKER_USERNAME", "reader").env("DOCKER_PASSWORD", PASSWORD).run();
+        known().succeeds();
+        known().succeeds().stderr_is("");
+    }
+}

@@ -75,8 +75,7 @@ fn a_server_that_cannot_resume_starts_the_layer_again() {
 fn a_wrong_digest_anywhere_is_refused_and_nothing_of_it_is_kept() {
     require!(Fixtures, Program("docker-registry"), Program("skopeo"));
     type Choice = fn(&Request, &Reply) -> bool;
-    let parts: [(&str, Choice); 3] = [
-        ("the manifest is damaged", |request, _| !request.is_for_blob()),
+    let parts: [(&str, Choice); 2] = [
         ("the configuration is damaged", |request, reply| request.is_for_blob() && reply.body.starts_with(b"{")),
         (" is damaged: its digest is sha256:", |_, reply| reply.is_large()),
     ];
@@ -90,6 +89,24 @@ fn a_wrong_digest_anywhere_is_refused_and_nothing_of_it_is_kept() {
         outcome.exits(255).stdout_is("").stderr_has(message).stderr_has("damaged copy");
         s.command("find").arg(s.cache()).args(["-type", "f", "-size", "+20k"]).run().prints("");
     }
+}
+
+#[test]
+fn a_changed_manifest_is_refused_by_digest_and_suspected_by_tag() {
+    require!(Fixtures, Program("docker-registry"), Program("skopeo"));
+    let s = Scratch::new();
+    let registry = Registry::start(&s);
+    let inspect = ["inspect", "--tls-verify=false", "--format", "{{.Digest}}", &registry.push_fixture()];
+    let digest = s.command("skopeo").args(inspect).run().stdout;
+    let proxy = Server::before(registry.address(), |request, mut reply| {
+        if request.target.contains("/manifests/") {
+            reply.body[0] ^= 1;
+        }
+        reply
+    });
+    let by_digest = format!("{}@{}", proxy.app(), digest.trim());
+    s.gpurun(["--no-https", &by_digest]).run().exits(255).stderr_has("the manifest is damaged: its digest is sha256:");
+    s.gpurun(["--no-https", &proxy.app()]).run().exits(255).stderr_has("perhaps the manifest is damaged");
 }
 
 #[test]

@@ -2,22 +2,26 @@
 //!
 //! No type here can be printed, and no error quotes a file or a helper's output.
 
+mod file;
+
 use std::io::{self, BufRead, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use docker_credential::{CredentialRetrievalError as Retrieval, DockerCredential};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use serde_json::{Map, Value, json};
 
-use super::reference::{DOCKER_HUB, registry_name};
+pub use self::file::scope;
+use self::file::{LoginFile, ask_helper};
+use super::reference::DOCKER_HUB;
 use crate::cache::atomic_file;
 use crate::cache::folders::make_private;
-use crate::format::text;
+use crate::format::{go_json, text};
 use crate::report::{self, Hint};
 use crate::request::fetch::{FetchRequest, read_logins, variable_authfile};
 use crate::request::settings::folders;
+use crate::request::settings::registries_conf::RegistriesConf;
 
 /// Docker files its own registry under this name.
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
@@ -87,20 +91,25 @@ pub fn ask(prompt: &str, echoes: bool) -> Result<String> {
     Ok(String::from_utf8_lossy(&text::normalise(&line)).trim_end_matches('\n').to_owned())
 }
 
-/// From the first file that has any for the registry, or names a helper that has.
-pub fn stored(registry: &str, request: &FetchRequest) -> Result<Option<Credential>> {
+/// From the first file that has any for the repository, or names a helper that has. `registries.conf` may name more helpers.
+pub fn stored(registry: &str, repository: &str, request: &FetchRequest) -> Result<Option<Credential>> {
+    let named = |origin: String, secret: Result<Option<Secret>>| -> Result<_> {
+        let secret = secret.with_context(|| format!("{origin} gives no credentials for {registry}"))?;
+        Ok(secret.map(|secret| Credential { secret, origin }))
+    };
+    let in_file = |file: &Path, document: &Map<String, Value>| {
+        let logins = go_json::parse::<LoginFile>(&serde_json::to_vec(document)?).map_err(anyhow::Error::from);
+        named(file.display().to_string(), logins.and_then(|logins| logins.secret(registry, repository)))
+    };
     if let Some((file, document)) = &request.authfile {
-        return look_up(file, document, registry);
+        return in_file(file, document);
     }
-    for file in &default_files() {
-        // Another program's file must not stand in the way of a public image.
-        match read_logins(file).and_then(|document| look_up(file, &document, registry)) {
-            Ok(None) => {}
-            Ok(found) => return Ok(found),
-            Err(error) => report::warning(error),
-        }
-    }
-    Ok(None)
+    let in_files = default_files().into_iter().map(|file| in_file(&file, &read_logins(&file)?));
+    let helpers = RegistriesConf::load()?.credential_helpers.into_iter();
+    let mut found =
+        in_files.chain(helpers.map(|helper| named("registries.conf".into(), ask_helper(&helper, registry))));
+    // Another program's file must not stand in the way of a public image.
+    Ok(found.find_map(|outcome| outcome.map_err(report::warning).ok().flatten()))
 }
 
 fn own_file() -> Option<PathBuf> {
@@ -122,31 +131,6 @@ fn default_files() -> Vec<PathBuf> {
         folder("XDG_CONFIG_HOME", ".config").map(|it| it.join("containers/auth.json")),
     ];
     files.into_iter().flatten().collect()
-}
-
-fn look_up(file: &Path, document: &Map<String, Value>, registry: &str) -> Result<Option<Credential>> {
-    let document = serde_json::to_vec(document)?;
-    let keys =
-        if registry == DOCKER_HUB { vec![DOCKER_HUB_KEY, DOCKER_HUB, "index.docker.io"] } else { vec![registry] };
-    for key in keys {
-        let secret = match docker_credential::get_credential_from_reader(document.as_slice(), key) {
-            Ok(DockerCredential::UsernamePassword(user, password)) => Secret::Password { user, password },
-            Ok(DockerCredential::IdentityToken(token)) => Secret::IdentityToken(token),
-            Err(Retrieval::NoCredentialConfigured) => continue,
-            Err(Retrieval::HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => continue,
-            Err(error) => {
-                let cause = match error {
-                    Retrieval::HelperFailure { helper, .. } => format!("its helper {helper} fails"),
-                    Retrieval::HelperCommunicationError => "its helper (docker-credential-*) is not on PATH".into(),
-                    Retrieval::MalformedHelperResponse => "its helper's answer is malformed".into(),
-                    _ => "its entry is malformed".into(),
-                };
-                bail!("{} gives no credentials for {registry}: {cause}", file.display());
-            }
-        };
-        return Ok(Some(Credential { secret, origin: file.display().to_string() }));
-    }
-    Ok(None)
 }
 
 /// The file that `registry` edits. Its format is Docker's, and what gpurun does not know in it is kept.
@@ -185,10 +169,10 @@ impl Logins {
         Ok(())
     }
 
-    /// Says whether there was an entry.
-    pub fn remove(&mut self, registry: &str) -> bool {
+    /// Takes `HOST` or `HOST/GROUP`, and leaves the host's other groups. Says whether there was an entry.
+    pub fn remove(&mut self, name: &str) -> bool {
         let before = self.entries.len();
-        self.entries.retain(|key, _| !registry_name(key).is_ok_and(|name| name == registry));
+        self.entries.retain(|key, _| scope(key).as_deref() != Some(name));
         self.entries.len() < before
     }
 

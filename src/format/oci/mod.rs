@@ -1,12 +1,15 @@
 //! From an index to one platform's manifest, and on to its configuration. Every source of images shares it.
 
+mod documents;
+
 use std::fmt::{self, Display};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use oci_spec::image::{Arch, Config, Descriptor, Digest, ImageIndex, ImageManifest};
-use serde::Deserialize;
+use oci_spec::image::{Arch, Config, Digest};
+use serde::de::DeserializeOwned;
 
-use super::digest;
+pub use self::documents::{Blob, Descriptor, Document};
+use super::{digest, go_json};
 use crate::report::{self, message};
 
 /// The largest index, manifest or configuration. Registries refuse manifests over 4 MiB.
@@ -32,6 +35,10 @@ const ARCHITECTURE_ALIASES: [(&str, &str); 11] = [
 
 fn usual_name(name: &str) -> &str {
     ARCHITECTURE_ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1)
+}
+
+fn is_linux(system: &str) -> bool {
+    system.is_empty() || system.eq_ignore_ascii_case("linux")
 }
 
 /// This program's own architecture.
@@ -76,23 +83,27 @@ impl Platform {
 
     /// How well an index's entry fits, lower being better.
     fn distance(&self, entry: &Descriptor) -> Option<u8> {
-        let Some(offered) = entry.platform() else { return Some(2) };
+        // Such an entry may be for any platform, and its configuration will tell.
+        let Some(offered) = &entry.platform else { return Some(2) };
         let baseline = match self.architecture.as_str() {
             "arm64" => "v8",
             "arm" => "v7",
             _ => "v1",
         };
-        let variant = offered.variant().as_deref().filter(|variant| !variant.is_empty()).unwrap_or(baseline);
+        let variant = if offered.variant.is_empty() { baseline } else { &offered.variant };
+        let is_variant = |wanted: &str| wanted.trim_start_matches('v') == variant.trim_start_matches('v');
         match &self.variant {
-            _ if offered.os().to_string() != "linux" || offered.architecture().to_string() != self.architecture => None,
-            Some(wanted) => (wanted == variant).then_some(0),
-            None => Some((variant != baseline).into()),
+            _ if !is_linux(&offered.os) => None,
+            _ if offered.architecture.is_empty() => Some(3),
+            _ if usual_name(&offered.architecture.to_lowercase()) != self.architecture => None,
+            Some(wanted) => is_variant(wanted).then_some(0),
+            None => Some((!is_variant(baseline)).into()),
         }
     }
 
     /// An image for one platform has no index to choose from, so its configuration decides.
     pub fn check(&self, configuration: &Configuration) -> Result<()> {
-        if let Some(system) = configuration.system.as_ref().filter(|system| !["", "linux"].contains(&system.as_str())) {
+        if let Some(system) = Some(&configuration.system).filter(|system| !is_linux(system)) {
             bail!("it is an image for {system}, not for Linux");
         }
         let Some(actual) = configuration.architecture().filter(|&actual| actual != self.architecture) else {
@@ -115,37 +126,32 @@ impl Display for Platform {
 }
 
 /// Follows indexes down to a manifest. `next` chooses one of an index's entries, and gives its bytes.
-pub fn find_manifest(mut document: Vec<u8>, next: impl Fn(&[Descriptor]) -> Result<Vec<u8>>) -> Result<ImageManifest> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Outline {
-        schema_version: u32,
-        manifests: Option<serde::de::IgnoredAny>,
-    }
+pub fn find_manifest(mut document: Vec<u8>, next: impl Fn(&[Descriptor]) -> Result<Vec<u8>>) -> Result<Document> {
     for _ in 0..MAX_NESTING {
-        let outline: Outline = parse(&document, "manifest")?;
+        let parsed: Document = parse(&document, "manifest")?;
         ensure!(
-            outline.schema_version == 2,
-            message!("its manifest has Docker's retired schema {}", outline.schema_version)
-                .hint("convert it with `skopeo copy --format v2s2`")
+            parsed.schema_version != 1,
+            message!("its manifest has Docker's retired schema 1").hint("convert it with `skopeo copy --format v2s2`")
         );
-        if outline.manifests.is_none() {
-            let manifest: ImageManifest = parse(&document, "manifest")?;
-            ensure!(manifest.layers().len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
-            return Ok(manifest);
-        }
-        document = next(parse::<ImageIndex>(&document, "index")?.manifests())?;
+        let Some(entries) = &parsed.manifests else {
+            ensure!(!parsed.config.digest.is_empty() || !parsed.layers.is_empty(), "its manifest names no content");
+            ensure!(parsed.layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
+            return Ok(parsed);
+        };
+        document = next(entries)?;
     }
     bail!("its indexes are nested more than {MAX_NESTING} deep")
 }
 
 pub fn choose<'a>(entries: &'a [Descriptor], platform: &Platform) -> Result<&'a Descriptor> {
-    let images: Vec<_> = entries.iter().filter(|entry| !is_attestation(entry)).collect();
-    let fitting = images.iter().filter_map(|&entry| Some((platform.distance(entry)?, entry)));
+    let images: Vec<_> = entries.iter().filter(|entry| may_be_image(entry)).collect();
+    // An artifact may be a SIF, but is more likely something about the image.
+    let is_artifact =
+        |entry: &Descriptor| !entry.artifact_type.is_empty() && !is_container_config(&entry.artifact_type);
+    let fitting = images.iter().filter_map(|&entry| Some(((is_artifact(entry), platform.distance(entry)?), entry)));
     fitting.min_by_key(|&(distance, _)| distance).map(|(_, entry)| entry).ok_or_else(|| {
-        let offered = images.iter().filter_map(|entry| entry.platform().as_ref()).take(20).map(|offered| {
-            let variant = offered.variant().as_ref().map(|variant| format!("/{variant}")).unwrap_or_default();
-            format!("{}/{}{variant}", offered.os(), offered.architecture())
+        let offered = images.iter().filter_map(|entry| entry.platform.as_ref()).take(20).map(|offered| {
+            format!("{}/{}/{}", offered.os, offered.architecture, offered.variant).trim_end_matches('/').to_owned()
         });
         match offered.collect::<Vec<_>>().join(", ") {
             offered if offered.is_empty() => anyhow!("its index lists no image"),
@@ -156,26 +162,25 @@ pub fn choose<'a>(entries: &'a [Descriptor], platform: &Platform) -> Result<&'a 
     })
 }
 
-pub fn is_attestation(entry: &Descriptor) -> bool {
-    annotation(entry, "vnd.docker.reference.type").is_some()
-        || entry.platform().as_ref().is_some_and(|platform| platform.os().to_string() == "unknown")
-}
-
-pub fn annotation<'a>(entry: &'a Descriptor, name: &str) -> Option<&'a str> {
-    entry.annotations().as_ref()?.get(name).map(String::as_str)
+/// An index also lists attestations, and BuildKit's lists its cache.
+pub fn may_be_image(entry: &Descriptor) -> bool {
+    let is_attestation = entry.annotation("vnd.docker.reference.type").is_some()
+        || entry.platform.as_ref().is_some_and(|platform| platform.os == "unknown");
+    let is_document =
+        entry.media_type.is_empty() || ["manifest", "index"].iter().any(|it| entry.media_type.contains(it));
+    !is_attestation && !entry.digest.is_empty() && (is_document || entry.platform.is_some())
 }
 
 /// The one layer of an artifact that is an image file, as `apptainer push` and `oras push` make.
-pub fn image_file(manifest: &ImageManifest) -> Option<&Descriptor> {
-    let is_container = is_container_config(manifest.config());
-    let is_sif = |layer: &&Descriptor| layer.media_type().to_string().contains(".sif");
-    let only_layer = manifest.layers().first().filter(|_| manifest.layers().len() == 1 && !is_container);
-    manifest.layers().iter().find(is_sif).or(only_layer)
+pub fn image_file(manifest: &Document) -> Option<&Descriptor> {
+    let is_container = is_container_config(&manifest.config.media_type);
+    let only_layer = manifest.layers.first().filter(|_| manifest.layers.len() == 1 && !is_container);
+    manifest.layers.iter().find(|layer| layer.media_type.contains(".sif")).or(only_layer)
 }
 
 /// Refuses a manifest whose layers are not plain or compressed tar archives.
-pub fn require_tar_layers(manifest: &ImageManifest) -> Result<()> {
-    for media_type in manifest.layers().iter().map(|layer| layer.media_type().to_string()) {
+pub fn require_tar_layers(manifest: &Document) -> Result<()> {
+    for Descriptor { media_type, .. } in manifest.layers.iter().filter(|layer| !layer.media_type.is_empty()) {
         ensure!(
             !media_type.ends_with("+encrypted"),
             message!("it is encrypted")
@@ -188,53 +193,48 @@ pub fn require_tar_layers(manifest: &ImageManifest) -> Result<()> {
         );
         ensure!(media_type.contains("tar"), "it is not a container image: a layer has the type {media_type}");
     }
-    ensure!(is_container_config(manifest.config()), "it is {}, not a container image", manifest.config().media_type());
+    let media_type = &manifest.config.media_type;
+    ensure!(is_container_config(media_type), "it is {media_type}, not a container image");
     Ok(())
 }
 
-fn is_container_config(config: &Descriptor) -> bool {
-    let media_type = config.media_type().to_string();
-    media_type.contains("image.config")
+fn is_container_config(media_type: &str) -> bool {
+    media_type.is_empty()
+        || media_type.contains("image.config")
         || media_type.contains("container.image")
         || media_type.ends_with("octet-stream")
 }
 
+/// Writers of zstd:chunked drop the padding at a tar's end and keep its old digest in the configuration. The layer's
+/// own digest vouches for it, and the annotations that mark it can be lost in a copy.
+pub fn may_be_chunked(layer: &Descriptor) -> bool {
+    layer.media_type.ends_with("zstd") || layer.annotations.keys().any(|name| name.contains("zstd-chunked"))
+}
+
 pub struct Configuration {
-    architecture: Option<String>,
-    system: Option<String>,
+    architecture: String,
+    system: String,
     pub runtime: Config,
-    /// The same, with the fields that only Docker knows.
+    /// The same, with the fields that a conversion does not apply.
     pub runtime_json: Vec<u8>,
     diff_ids: Vec<String>,
 }
 
 impl Configuration {
-    /// Tools leave out fields that the specification requires, so only those that are used are read.
     pub fn parse(bytes: &[u8]) -> Result<Configuration> {
-        #[derive(Deserialize)]
-        struct Outline {
-            architecture: Option<String>,
-            os: Option<String>,
-            config: Option<serde_json::Map<String, serde_json::Value>>,
-            rootfs: Option<Layers>,
-        }
-        #[derive(Deserialize)]
-        struct Layers {
-            diff_ids: Option<Vec<String>>,
-        }
-        let outline: Outline = parse(bytes, "configuration")?;
-        let runtime_json = serde_json::to_vec(&outline.config.unwrap_or_default())?;
+        let documents::Configuration { os, architecture, mut config, rootfs } = parse(bytes, "configuration")?;
+        config.env.iter_mut().for_each(|variables| variables.retain(|variable| !variable.is_empty()));
         Ok(Configuration {
-            architecture: outline.architecture.filter(|name| !name.is_empty()),
-            system: outline.os,
-            runtime: parse(&runtime_json, "configuration")?,
-            runtime_json,
-            diff_ids: outline.rootfs.and_then(|layers| layers.diff_ids).unwrap_or_default(),
+            architecture,
+            system: os,
+            runtime: serde_json::from_value(serde_json::to_value(&config)?)?,
+            runtime_json: serde_json::to_vec(&config.in_full(bytes)?)?,
+            diff_ids: rootfs.diff_ids,
         })
     }
 
     pub fn architecture(&self) -> Option<&str> {
-        self.architecture.as_deref().map(usual_name)
+        Some(usual_name(&self.architecture)).filter(|name| !name.is_empty())
     }
 
     /// The digest of each layer's tar stream, where the configuration lists them.
@@ -247,8 +247,8 @@ impl Configuration {
     }
 }
 
-pub fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8], what: &str) -> Result<T> {
-    serde_json::from_slice(bytes).with_context(|| format!("its {what} is not valid"))
+pub fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    go_json::parse(bytes).with_context(|| format!("its {what} is not valid"))
 }
 
 #[cfg(test)]
@@ -280,10 +280,13 @@ mod tests {
         let entries = (0..).zip(offered).map(|(number, text)| {
             let parts: Vec<_> = text.split('/').collect();
             let platform = json!({"os": parts[0], "architecture": parts[1], "variant": parts.get(2)});
-            json!({"mediaType": "m", "digest": format!("sha256:{number:064}"), "size": number, "platform": platform})
+            json!({"digest": format!("{number}"), "platform": platform})
         });
-        let entries: Vec<Descriptor> = serde_json::from_value(entries.collect()).unwrap();
-        let chosen = |name| choose(&entries, &Platform::new(Some(name))).map(|entry| offered[entry.size() as usize]);
+        let entries: Vec<Descriptor> =
+            parse(entries.collect::<serde_json::Value>().to_string().as_bytes(), "index").unwrap();
+        let chosen = |name| {
+            choose(&entries, &Platform::new(Some(name))).map(|entry| offered[entry.digest.parse::<usize>().unwrap()])
+        };
         for (name, expected) in [
             ("amd64", "linux/amd64"),
             ("X86_64", "linux/amd64"),
