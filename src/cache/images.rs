@@ -6,6 +6,7 @@
 //! ```text
 //! v1/images/SOURCE/record.json    which version the source had when it was last asked; the file's time says when
 //! v1/images/SOURCE/VERSION.sif
+//! v1/images/SOURCE/VERSION.json   the record of a version that jobs hold; its time says when the latest took it
 //! v1/images/SOURCE/failure        why the latest fetch failed, for those who waited for it
 //! v1/blobs/ALGORITHM-DIGEST
 //! ```
@@ -28,11 +29,14 @@ use super::lock::Lock;
 use crate::format::digest;
 use crate::report::{Hint, Message};
 
-/// The layout's version. It also changes when a conversion's result does.
+/// The layout's version.
 pub(super) const VERSION: &str = "v1";
+/// It goes up when a conversion's result changes. `pull::migration` judges what an earlier one made.
+pub const CONVERSION: u32 = 1;
 pub(super) const IMAGES: &str = "images";
 pub(super) const BLOBS: &str = "blobs";
 const RECORD: &str = "record.json";
+pub(super) const HELD: &str = "json";
 const FAILURE: &str = "failure";
 
 pub struct Cache {
@@ -71,6 +75,8 @@ pub struct Record {
     pub kind: String,
     pub version: String,
     pub size: u64,
+    #[serde(default)]
+    pub conversion: u32,
 }
 
 /// The folder of one source.
@@ -94,7 +100,27 @@ impl Entry {
     }
 
     pub fn image(&self, record: &Record) -> PathBuf {
-        self.folder.join(file_name(&record.version) + ".sif")
+        self.file_of(&record.version, record.conversion, "sif")
+    }
+
+    fn file_of(&self, version: &str, conversion: u32, extension: &str) -> PathBuf {
+        let name = if conversion == 0 { file_name(version) } else { file_name(format!("{version}\0{conversion}")) };
+        self.folder.join(name).with_extension(extension)
+    }
+
+    /// Lets a job find this version after the source has moved on.
+    pub fn hold(&self, record: &Record) {
+        let path = self.file_of(&record.version, record.conversion, HELD);
+        if !(self.held(&record.version).is_some() && touch(&path))
+            && let Ok(json) = serde_json::to_vec(record)
+        {
+            let _ = atomic_file::write_private(&path, &json);
+        }
+    }
+
+    pub fn held(&self, version: &str) -> Option<Record> {
+        let read = |conversion| serde_json::from_slice(&fs::read(self.file_of(version, conversion, HELD)).ok()?).ok();
+        (0..=CONVERSION).rev().filter_map(read).find(|record| self.has_image(record))
     }
 
     /// Purges of scratch space, and users, remove and cut files.
@@ -102,17 +128,21 @@ impl Entry {
         self.image(record).metadata().is_ok_and(|metadata| metadata.len() == record.size)
     }
 
-    /// `file` must have been created in the folder. Returns its path.
-    pub fn store(&self, file: AtomicFile, record: &Record) -> Result<PathBuf> {
+    /// `file` must have been created in the folder. It becomes the source's current version.
+    pub fn store(&self, file: AtomicFile, record: &Record) -> Result<()> {
+        self.store_older(file, record)?;
+        atomic_file::write_private(&self.folder.join(RECORD), &serde_json::to_vec(record)?)?;
+        let _ = fs::remove_file(self.folder.join(FAILURE));
+        self.note_check();
+        Ok(())
+    }
+
+    pub fn store_older(&self, file: AtomicFile, record: &Record) -> Result<()> {
         let image = self.image(record);
         let existing = if image.exists() && !self.has_image(record) { Existing::Replace } else { Existing::Keep };
         // `cache clean` may have run in the meantime.
         folders::make_private(&self.folder)?;
-        file.publish(&image, existing)?;
-        atomic_file::write_private(&self.folder.join(RECORD), &serde_json::to_vec(record)?)?;
-        let _ = fs::remove_file(self.folder.join(FAILURE));
-        self.note_check();
-        Ok(image)
+        file.publish(&image, existing)
     }
 
     /// When the source was last asked for its version.
@@ -126,8 +156,7 @@ impl Entry {
     }
 
     pub fn note_check(&self) {
-        let (now, flags) = (TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink);
-        let _ = utimensat(AT_FDCWD, &self.folder.join(RECORD), &now, &now, flags);
+        touch(&self.folder.join(RECORD));
     }
 
     /// Why the latest fetch failed, and when.
@@ -145,6 +174,11 @@ impl Entry {
     fn time_of(&self, name: &str) -> Option<SystemTime> {
         fs::File::open(self.folder.join(name)).and_then(|file| file.metadata()?.modified()).ok()
     }
+}
+
+/// By the file server's clock. Says whether it could.
+fn touch(path: &std::path::Path) -> bool {
+    utimensat(AT_FDCWD, path, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink).is_ok()
 }
 
 fn file_name(key: impl AsRef<[u8]>) -> String {

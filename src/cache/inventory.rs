@@ -93,7 +93,9 @@ fn add_images(items: &mut Vec<Item>, folder: PathBuf) {
     let mut current = Item::new(kind, Some(record.source.clone()), folder.clone());
     for path in entries(&folder) {
         if path.extension() == Some("sif".as_ref()) && path != entry.image(&record) {
-            let older = Item::new(kind, Some(format!("{} (older version)", record.source)), path);
+            let (_, last_taken) = measure(&path.with_extension(super::images::HELD));
+            let mut older = Item::new(kind, Some(format!("{} (older version)", record.source)), path);
+            older.age = older.age.min(last_taken.elapsed().unwrap_or_default());
             current.size = current.size.saturating_sub(older.size);
             items.push(older);
         }

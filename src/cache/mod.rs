@@ -2,12 +2,14 @@
 //!
 //! ```text
 //! CACHE/v1/                      `images`, and their layers
+//! CACHE/v1/answers/              `answers`
 //! CACHE/learnt/profiles/         `profiles`
 //! CACHE/learnt/cuda/             `decisions`
 //! NODE/gpurun-UID/blocks/        `blocks`
 //! NODE/gpurun-UID/extracted-1/   `extracted`
 //! ```
 
+pub mod answers;
 pub mod atomic_file;
 pub mod blocks;
 pub mod decisions;

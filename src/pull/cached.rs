@@ -1,23 +1,26 @@
-//! One source in the cache, and when its server is asked again.
+//! One source in the cache, and when its server is asked.
 //!
-//! A launch trusts the latest answer for a minute, so that a job's ranks ask once between them. After that one of them
-//! asks, briefly; if no answer comes, the cached image runs. `pull` and `build` always ask.
+//! A launch asks, briefly, unless its job has an answer already or `recheck-seconds` vouches for the latest one. Those
+//! who start together ask once between them. If no answer comes, the cached image runs. `pull` and `build` always ask.
 
+use std::cell::RefCell;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 
+use super::job::FirstAnswer;
+use super::migration::{self, Verdict};
 use super::remote::retry::{Failure, Patience};
-use super::{Conversion, Fetch, Source};
-use crate::cache::images::{Entry, Record};
-use crate::report::{self, message};
+use super::{Conversion, Converted, Fetch, Source};
+use crate::cache::images::{CONVERSION, Entry, Record};
+use crate::report::{self, Hint, Message, message};
 
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(3);
 const PULL_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+enum Purpose {
     Launch,
     Pull,
 }
@@ -26,71 +29,132 @@ pub struct Cached<'a> {
     entry: Entry,
     source: &'a Source,
     fetch: &'a Fetch<'a>,
+    job: &'a FirstAnswer,
+}
+
+/// What the entry was like before this process waited for the lock.
+struct Before {
+    writable: Result<()>,
+    failure: Option<(Message, SystemTime)>,
 }
 
 impl<'a> Cached<'a> {
     /// `None` if there is no cache.
-    pub fn find(source: &'a Source, fetch: &'a Fetch) -> Option<Cached<'a>> {
+    pub fn find(source: &'a Source, fetch: &'a Fetch, job: &'a FirstAnswer) -> Option<Cached<'a>> {
         let key = [source.key(), format!("\0{}", fetch.request.platform).into()].concat();
-        Some(Cached { entry: fetch.cache()?.entry(&key), source, fetch })
+        Some(Cached { entry: fetch.cache()?.entry(&key), source, fetch, job })
     }
 
-    /// The image, if a launch may use it without asking anybody.
-    pub fn trusted_image(&self) -> Option<PathBuf> {
-        let (record, lately) =
-            (self.usable_record()?, Duration::from_secs(self.fetch.settings.registry.recheck_seconds));
-        let is_trusted = self.source.fixed_version().is_some() || self.entry.was_checked_within(lately);
-        is_trusted.then(|| self.entry.image(&record))
+    /// The image, if a launch may use it without asking anybody or writing anything.
+    pub fn ready_image(&self) -> Option<PathBuf> {
+        let record = if self.job.is_wanted() { self.record_of(&self.job.version()?) } else { self.trusted_record() };
+        record.map(|record| self.entry.image(&record))
     }
 
-    /// Brings the entry up to date. `None` if the cache cannot be written and has no image to offer.
-    pub fn obtain(&self, purpose: Purpose) -> Result<Option<PathBuf>> {
-        let (entry, writable) = (&self.entry, self.entry.prepare());
-        // Those who waited take the outcome of the attempt that they waited for, and do not each repeat it.
-        let (earlier_check, earlier_failure) = (entry.checked(), entry.failure());
-        let is_answered = || entry.checked() != earlier_check && self.usable_record().is_some();
-        let is_settled = || purpose == Purpose::Launch && (is_answered() || self.trusted_image().is_some());
-        let _lock = entry.lock(self.source, is_settled);
-        let record = self.usable_record();
-        let cached = record.as_ref().map(|record| entry.image(record));
-        if let Some(record) = &record
-            && (is_settled() || self.will_do(record, purpose)?)
-        {
-            return Ok(cached);
-        }
-        if let Err(error) = writable {
-            report::warning(message!("going without a cache").because(error).without_hints());
-            return Ok(None);
-        }
-        if cached.is_none()
-            && let Some((failure, _)) = entry.failure().filter(|latest| Some(latest) != earlier_failure.as_ref())
-        {
-            bail!(failure);
-        }
-        let error = match self.fill() {
-            Ok(image) => return Ok(Some(image)),
-            Err(error) => error,
+    /// `None` if the cache cannot be written and has no image to offer.
+    pub fn for_launch(&self) -> Result<Option<PathBuf>> {
+        let (entry, before) = (&self.entry, self.before());
+        let answer = || (entry.record().map(|record| record.version), entry.checked());
+        let seen = RefCell::new(answer());
+        // Those who wait take the next answer, and do not each ask. One that came with a download is as old as that
+        // download was long, so it does not count.
+        let answered_record = || {
+            let latest = answer();
+            if latest.0 != seen.borrow().0 {
+                seen.replace(latest.clone());
+            }
+            if latest.1 == seen.borrow().1 { self.trusted_record() } else { self.current_record() }
         };
-        // Any other failure may lie in one process's flags or credentials.
-        if Failure::is_outage(&error) {
-            entry.note_failure(&(&error).into());
-        }
-        if cached.is_none() || purpose == Purpose::Pull {
-            return Err(error);
-        }
-        report::warning(message!("running the cached image, not the newer one").because(error).without_hints());
-        entry.note_check();
-        Ok(cached)
+        let is_settled = || match self.job.version() {
+            Some(version) => self.record_of(&version).is_some(),
+            None => answered_record().is_some(),
+        };
+        let _lock = entry.lock(self.source, is_settled);
+        let version = match self.job.version() {
+            Some(version) => version,
+            None => {
+                let record = answered_record().map_or_else(|| self.update(Purpose::Launch, &before), |it| Ok(Some(it)));
+                let Some(record) = record? else { return Ok(None) };
+                self.hold(&record);
+                self.job.settle(&record.version)
+            }
+        };
+        let record = self.record_of(&version).map_or_else(|| self.restore(&version, &before), |it| Ok(Some(it)))?;
+        Ok(record.map(|record| entry.image(&record)))
     }
 
-    fn usable_record(&self) -> Option<Record> {
+    /// Like [`Cached::for_launch`].
+    pub fn for_pull(&self) -> Result<Option<PathBuf>> {
+        let before = self.before();
+        let _lock = self.entry.lock(self.source, || false);
+        let Some(record) = self.update(Purpose::Pull, &before)? else { return Ok(None) };
+        self.hold(&record);
+        self.job.settle_after_pull(self.source, &record.version);
+        Ok(Some(self.entry.image(&record)))
+    }
+
+    fn before(&self) -> Before {
+        Before { writable: self.entry.prepare(), failure: self.entry.failure() }
+    }
+
+    fn hold(&self, record: &Record) {
+        if self.job.is_wanted() {
+            self.entry.hold(record);
+        }
+    }
+
+    fn verdict(&self, record: &Record) -> Verdict {
+        if record.conversion == CONVERSION { Verdict::Right } else { migration::judge(&self.entry.image(record)) }
+    }
+
+    fn stored_record(&self) -> Option<Record> {
         let has_version = |record: &Record| self.source.fixed_version().is_none_or(|fixed| fixed == record.version);
         self.entry.record().filter(|record| has_version(record) && self.entry.has_image(record))
     }
 
+    fn current_record(&self) -> Option<Record> {
+        self.stored_record().filter(|record| self.verdict(record) != Verdict::Wrong)
+    }
+
+    fn trusted_record(&self) -> Option<Record> {
+        let lately = Duration::from_secs(self.fetch.settings.registry.recheck_seconds);
+        let is_trusted = self.source.fixed_version().is_some() || self.entry.was_checked_within(lately);
+        is_trusted.then(|| self.stored_record())?.filter(|record| self.verdict(record) == Verdict::Right)
+    }
+
+    fn record_of(&self, version: &str) -> Option<Record> {
+        self.current_record().filter(|record| record.version == version).or_else(|| self.entry.held(version))
+    }
+
+    /// Brings the entry up to date.
+    fn update(&self, purpose: Purpose, before: &Before) -> Result<Option<Record>> {
+        let cached = match self.stored_record() {
+            Some(record) if self.verdict(&record) != Verdict::Wrong => Some(record),
+            Some(wrong) if before.writable.is_ok() => Some(self.repair(wrong)?),
+            _ => None,
+        };
+        if let Some(record) = &cached
+            && self.will_do(record, purpose)?
+        {
+            return Ok(cached);
+        }
+        let filled = self.fill(None, before).and_then(|converted| {
+            let store = |Converted { file, version }| {
+                let record = self.new_record(version, file.region()?.length);
+                self.entry.store(file, &record).map(|()| record)
+            };
+            converted.map(store).transpose()
+        });
+        match cached.filter(|_| purpose == Purpose::Launch) {
+            Some(old) => filled.hint(format!("the version from before is {}", self.entry.image(&old).display())),
+            None => filled,
+        }
+    }
+
     /// Whether the cached image is the current one, or has to stand in for it.
     fn will_do(&self, record: &Record, purpose: Purpose) -> Result<bool> {
-        if self.source.fixed_version().is_some() {
+        let is_right = self.verdict(record) == Verdict::Right;
+        if is_right && self.source.fixed_version().is_some() {
             return Ok(true);
         }
         // Typing a password must not use up the time.
@@ -100,14 +164,14 @@ impl<'a> Cached<'a> {
         let is_pull = purpose == Purpose::Pull;
         let patience = if is_pull { Patience::within(PULL_PATIENCE) } else { Patience::OneAttempt(LAUNCH_PATIENCE) };
         match self.source.is_current(&record.version, self.fetch, patience, is_pull) {
-            Ok(true) => {}
-            Ok(false) => return Ok(false),
+            Ok(true) if is_right => {}
+            Ok(_) => return Ok(false),
             // A refusal is an answer, and whoever pulls wants to hear it.
             Err(error) if is_pull && !Failure::is_outage(&error) => {
                 return Err(error).with_context(|| self.source.to_string());
             }
             Err(error) => {
-                let say = if is_pull { report::warning } else { report::note };
+                let say = if is_pull || !Failure::is_outage(&error) { report::warning } else { report::note };
                 say(message!("using the cached copy of {}", self.source).because(error).without_hints());
             }
         }
@@ -115,10 +179,47 @@ impl<'a> Cached<'a> {
         Ok(true)
     }
 
-    fn fill(&self) -> Result<PathBuf> {
+    /// Fetches the job's version, which this cache has lost or never had.
+    fn restore(&self, version: &str, before: &Before) -> Result<Option<Record>> {
+        let Some(Converted { file, .. }) = self.fill(Some(version), before)? else { return Ok(None) };
+        let record = self.new_record(version.into(), file.region()?.length);
+        if self.entry.record().is_some_and(|current| current.version != version) {
+            self.entry.store_older(file, &record)?;
+        } else {
+            self.entry.store(file, &record)?;
+        }
+        self.entry.hold(&record);
+        Ok(Some(record))
+    }
+
+    fn repair(&self, wrong: Record) -> Result<Record> {
+        report::note(format_args!("repairing {}: an earlier gpurun left out part of its configuration", self.source));
+        let file = migration::repair(&self.entry.image(&wrong), &self.entry.folder)?;
+        let record = self.new_record(wrong.version, file.region()?.length);
+        self.entry.store(file, &record).map(|()| record)
+    }
+
+    /// `None` if the cache cannot be written.
+    fn fill(&self, version: Option<&str>, before: &Before) -> Result<Option<Converted>> {
+        if let Err(error) = &before.writable {
+            report::warning(message!("going without a cache").because(error).without_hints());
+            return Ok(None);
+        }
+        // Those who waited take the outcome of the attempt that they waited for, and do not each repeat it.
+        if let Some((failure, _)) = self.entry.failure().filter(|latest| Some(latest) != before.failure.as_ref()) {
+            bail!(failure);
+        }
         let verb = if self.source.is_remote() { "fetching" } else { "converting" };
         report::note(format_args!("{verb} {}", self.source));
-        let converted = self.source.make(self.fetch, &self.entry.folder, Conversion::default())?;
+        let outcome = self.source.make_version(version, self.fetch, &self.entry.folder, Conversion::default());
+        // Any other failure may lie in one process's flags or credentials.
+        if let Some(error) = outcome.as_ref().err().filter(|error| Failure::is_outage(error)) {
+            self.entry.note_failure(&error.into());
+        }
+        outcome.map(Some)
+    }
+
+    fn new_record(&self, version: String, size: u64) -> Record {
         let kind = match self.source {
             Source::Registry { scheme: "oras", .. } => "oras",
             Source::Web(_) => "net",
@@ -129,8 +230,6 @@ impl<'a> Cached<'a> {
         } else {
             self.source.to_string()
         };
-        let record =
-            Record { source, kind: kind.into(), version: converted.version, size: converted.file.region()?.length };
-        self.entry.store(converted.file, &record)
+        Record { source, kind: kind.into(), version, size, conversion: CONVERSION }
     }
 }

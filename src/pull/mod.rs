@@ -9,7 +9,9 @@ mod convert;
 mod converted;
 pub mod credentials;
 mod fetch;
+mod job;
 pub mod layers;
+mod migration;
 mod output;
 mod paths;
 pub mod reference;
@@ -21,10 +23,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use self::cached::{Cached, Purpose};
+use self::cached::Cached;
 pub use self::convert::Conversion;
 use self::converted::Converted;
 pub use self::fetch::Fetch;
+use self::job::FirstAnswer;
 pub use self::output::Output;
 pub use self::remote::repository::check_login;
 pub use self::source::Source;
@@ -55,14 +58,15 @@ pub fn open(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> R
         source => source,
     };
     let fetch = &Fetch::new(request, settings);
-    let entry = Cached::find(&source, fetch);
-    if let Some(path) = entry.as_ref().and_then(Cached::trusted_image) {
+    let job = FirstAnswer::about(&source, fetch);
+    let entry = Cached::find(&source, fetch, &job);
+    if let Some(path) = entry.as_ref().and_then(Cached::ready_image) {
         return Image::open(&path);
     }
     let (path, is_temporary) = child::run(TASK, || {
-        let cached = entry.map_or(Ok(None), |entry| entry.obtain(Purpose::Launch))?;
+        let cached = entry.map_or(Ok(None), |entry| entry.for_launch())?;
         let is_temporary = cached.is_none();
-        let path = cached.map_or_else(|| make_temporary(&source, fetch), Ok)?;
+        let path = cached.map_or_else(|| make_temporary(&source, fetch, &job), Ok)?;
         Ok((path.into_os_string(), is_temporary))
     })?;
     let image = Image::open(path.as_ref());
@@ -72,9 +76,15 @@ pub fn open(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> R
     image
 }
 
-fn make_temporary(source: &Source, fetch: &Fetch) -> Result<PathBuf> {
+fn make_temporary(source: &Source, fetch: &Fetch, job: &FirstAnswer) -> Result<PathBuf> {
     let folder = &fetch.request.temporary_folder();
-    let converted = source.make(fetch, folder, for_brief_use(Conversion::default()))?;
+    let make =
+        |version: Option<&str>| source.make_version(version, fetch, folder, for_brief_use(Conversion::default()));
+    let mut converted = make(job.version().as_deref())?;
+    let first = job.settle(&converted.version);
+    if first != converted.version {
+        converted = make(Some(&first))?;
+    }
     let name = tempfile::Builder::new().prefix("gpurun-").suffix(".sif").tempfile_in(folder);
     let name = name.map_err(|error| atomic_file::unwritable(folder, &error))?.into_temp_path();
     converted.file.publish(&name, Existing::Replace)?;
@@ -109,16 +119,20 @@ pub fn build(source: &OsStr, output: &Output, request: &FetchRequest, settings: 
 }
 
 fn write_output(source: &Source, output: &Output, fetch: &Fetch) -> Result<()> {
-    let entry = (source.is_remote() && output.conversion.is_default()).then(|| Cached::find(source, fetch)).flatten();
-    match entry.map_or(Ok(None), |entry| entry.obtain(Purpose::Pull))? {
+    let job = FirstAnswer::about(source, fetch);
+    let make = |conversion| {
+        source.make(fetch, output.folder(), conversion).inspect(|made| job.settle_after_pull(source, &made.version))
+    };
+    let entry = (source.is_remote() && output.conversion.is_default()).then(|| Cached::find(source, fetch, &job));
+    match entry.flatten().map_or(Ok(None), |entry| entry.for_pull())? {
         Some(image) if output.is_sandbox => output.publish_sandbox(&image),
         Some(image) => output.publish_copy(&image),
         None if output.is_sandbox => {
             // The place that has room for the sandbox is the likeliest to have room for this file.
-            let converted = source.make(fetch, output.folder(), for_brief_use(output.conversion))?;
+            let converted = make(for_brief_use(output.conversion))?;
             output.publish_sandbox(&converted.file.path())
         }
-        None => output.publish_file(source.make(fetch, output.folder(), output.conversion)?.file),
+        None => output.publish_file(make(output.conversion)?.file),
     }
 }
 

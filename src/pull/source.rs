@@ -14,10 +14,11 @@ use super::archive::{self, Archive};
 use super::convert::{self, Conversion};
 use super::reference::{Reference, Version};
 use super::remote::repository::Repository;
-use super::remote::retry::Patience;
+use super::remote::retry::{Failure, Patience};
 use super::remote::{pull, url, web};
 use super::{Converted, Fetch, IMAGE_MODE};
 use crate::cache::atomic_file::AtomicFile;
+use crate::format::digest;
 use crate::image::Image;
 use crate::image::content::Content;
 use crate::report::message;
@@ -156,6 +157,33 @@ impl Source {
             Source::Web(url) => web::is_current(url, version, patience, needs_proof),
             _ => Ok(self.fixed_version().as_deref() == Some(version)),
         }
+    }
+
+    /// Like [`Source::make`], for the version that the job got first, if it has one.
+    pub fn make_version(
+        &self,
+        first: Option<&str>,
+        fetch: &Fetch,
+        folder: &Path,
+        conversion: Conversion,
+    ) -> Result<Converted> {
+        let Some(first) = first else { return self.make(fetch, folder, conversion) };
+        if let Source::Registry { reference, .. } = self {
+            match pull::pull(reference, &Version::Digest(digest::parse(first)?), fetch, folder, conversion) {
+                // A registry may serve it by its tag alone.
+                Err(error) if !Failure::is_outage(&error) => {}
+                outcome => return outcome.with_context(|| self.to_string()),
+            }
+        }
+        let converted = self.make(fetch, folder, conversion)?;
+        // A file's version ends with its digest. What comes before may differ between a site's servers.
+        if converted.version.rsplit('#').next() != first.rsplit('#').next() {
+            bail!(
+                message!("{self} has changed, and the version that this job got first is gone")
+                    .hint("submit the job again, or pass --disable-cache to run the new version")
+            );
+        }
+        Ok(Converted { version: first.into(), ..converted })
     }
 
     /// Fetches and converts the image, into an unnamed file in `folder`.

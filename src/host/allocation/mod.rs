@@ -4,6 +4,7 @@
 //! cgroups and sites without. A device's name may count otherwise: see [`Order`].
 
 mod rank;
+mod run;
 mod schedulers;
 mod slurm;
 mod variables;
@@ -15,6 +16,7 @@ use std::fmt::{self, Display};
 use nix::unistd::Pid;
 
 pub use self::rank::LocalRank;
+pub use self::run::Run;
 pub use self::schedulers::Job;
 use self::schedulers::{Scheduler, Statement};
 pub use self::variables::Variables;

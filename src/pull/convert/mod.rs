@@ -25,7 +25,7 @@ use crate::image::metadata::Metadata;
 use crate::image::{self, Image};
 use crate::report::progress::Task;
 
-const OCI_CONFIG: &str = "oci-config.json";
+pub const OCI_CONFIG: &str = "oci-config.json";
 const MAX_DEFINITION_SIZE: u64 = 16 << 20;
 /// More would wait for the one thread that reads, and crowd a login node.
 const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(16).unwrap();

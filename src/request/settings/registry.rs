@@ -5,23 +5,17 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 /// The `[registry]` table.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct RegistrySettings {
     /// By registry, the servers to try before it.
     pub mirrors: BTreeMap<String, Mirrors>,
     /// A registry that has mirrors is never asked itself.
     pub mirrors_only: bool,
-    /// Registries that speak plain HTTP.
+    /// Registries that may speak plain HTTP.
     pub insecure: Vec<String>,
     /// For how many seconds a launch trusts the latest answer about a cached tag.
     pub recheck_seconds: u64,
-}
-
-impl Default for RegistrySettings {
-    fn default() -> RegistrySettings {
-        RegistrySettings { mirrors: BTreeMap::new(), mirrors_only: false, insecure: Vec::new(), recheck_seconds: 60 }
-    }
 }
 
 #[derive(Clone, Debug, Deserialize)]

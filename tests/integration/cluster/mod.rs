@@ -7,3 +7,4 @@ mod ranks;
 mod signals;
 pub mod slurm;
 mod steps;
+mod tags;

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use serde_json::json;
+
+use super::layout::{Layout, busybox, digest, native};
 use super::registry::{FIXTURE_OUTPUT, Registry};
 use super::server::{Ending, Reply, Server};
 use crate::support::*;
@@ -194,4 +197,45 @@ fn clean_takes_types_ages_and_an_answer_and_restores_a_first_launch() {
     assert_eq!(counts(), [1, 0, 1, 1]);
     gpurun("cache clean -f").run().succeeds();
     s.command("find").arg(s.cache()).args(["node", "-type", "f"]).run().prints("");
+}
+
+/// Leaves the cache's one entry as gpurun 0.1.0 wrote it, with this image.
+fn plant_first_release_entry(s: &Scratch, image: &[u8]) {
+    let folder = s.cache().join("v1/images").read_dir().unwrap().next().unwrap().unwrap().path();
+    let record: serde_json::Value = serde_json::from_str(&s.read(folder.join("record.json"))).unwrap();
+    let version = record["version"].as_str().unwrap();
+    s.bash(r#"rm "$1"/*"#).arg(&folder).run().succeeds();
+    s.write(folder.join(format!("{}.sif", &digest(version.as_bytes())["sha256:".len()..][..32])), image);
+    let record = json!({"source": record["source"], "kind": "oci", "version": version, "size": image.len()});
+    s.write(folder.join("record.json"), record.to_string());
+}
+
+#[test]
+fn the_first_releases_images_are_used_if_right_and_made_again_if_not() {
+    require!(Fixtures, Program("docker-registry"), Program("skopeo"));
+    let s = Scratch::new();
+    let (registry, layout) = (Registry::start(&s), Layout::new(&s, "layout"));
+    let convert = |config| {
+        layout.tag(layout.image(native(), &[busybox(&s)], config));
+        s.gpurun(["build", "-F", "made.sif", "layout"]).run().succeeds();
+        std::fs::read(s.path("made.sif")).unwrap()
+    };
+    let (mut dropped, empty) = (convert(json!({"xnv": ["WORD=right"]})), convert(json!({})));
+    let key = memchr::memmem::rfind(&dropped, br#""xnv""#).unwrap();
+    dropped[key + 1] = b'e';
+    let right = convert(json!({"Env": ["WORD=right"]}));
+    let reference = registry.push(&layout.source(), "app:1");
+    let show =
+        |prefix: &str| s.bash(format!(r#"{prefix} gpurun --no-https "$1" sh -c 'echo $WORD'"#)).arg(&reference).run();
+    show("").prints("right\n");
+
+    plant_first_release_entry(&s, &right);
+    show("").prints("right\n").stderr_is("");
+    plant_first_release_entry(&s, &empty);
+    show("unshare -cn").prints("\n").stderr_has("using the cached copy");
+    show("").prints("right\n");
+    recheck_after(&s, 3600);
+    plant_first_release_entry(&s, &dropped);
+    show("unshare -cn").prints("right\n").stderr_has("repairing");
+    show("").prints("right\n").stderr_is("");
 }

@@ -5,6 +5,8 @@ mod authentication;
 mod cache;
 mod conversion;
 mod faults;
+mod go_clients;
+mod jobs;
 mod layout;
 mod network;
 mod outputs;

@@ -50,7 +50,8 @@ fn a_certificate_must_come_from_a_trusted_authority_and_name_the_host() {
     }
     let (_registry, reference) = with_tls(&s, "signed");
     s.singularity(["run", &reference]).run().exits(255).stderr_has("set SSL_CERT_FILE");
-    s.gpurun(["--no-https", &reference]).run().exits(255).stderr_has("leave out --no-https");
+    s.gpurun(["--no-https", &reference]).run().exits(255).stderr_has("unknown authority");
+    s.gpurun(["--no-https", &reference]).env("SSL_CERT_FILE", "authority.pem").run().prints(FIXTURE_OUTPUT);
 }
 
 #[test]
@@ -133,4 +134,85 @@ fn failing_mirrors_are_passed_over_and_never_see_the_registrys_credentials() {
     job.run().prints(FIXTURE_OUTPUT).stderr_has("a mirror failed");
     assert_eq!(Vec::from_iter(asking.requests().iter().map(|request| request.header("authorization"))), [None]);
     assert!(lacking.requests().len() >= 3);
+}
+
+fn registries_conf(s: &Scratch, name: &str, text: String) {
+    s.write(s.home().join(".config/containers").join(name), text);
+}
+
+#[test]
+fn registries_conf_leads_where_it_leads_skopeo() {
+    require!(Fixtures, Program("docker-registry"), Program("skopeo"), Program("openssl"));
+    let s = prepared();
+    let (plain, (secure, _)) = (Registry::start(&s), with_tls(&s, "own"));
+    plain.push(&format!("oci:{}:cmd", fixture("oci").display()), "moved/app:1");
+    let ((_socket, origin), plain, secure) = (super::server::closed_port(), plain.address(), secure.address());
+    let table = |rest: String| format!("[[registry]]\nprefix = '{origin}/team'\n{rest}\n");
+    let mirror = |rest: &str| table(format!("location = '{origin}/team'\n[[registry.mirror]]\n{rest}"));
+    let cases = [
+        ("registries.conf", mirror(&format!("location = '{plain}'\ninsecure = true")), Some(FIXTURE_OUTPUT)),
+        ("registries.conf", mirror(&format!("location = '{secure}'\ninsecure = true")), Some(FIXTURE_OUTPUT)),
+        ("registries.conf", mirror(&format!("location = '{secure}'")), None),
+        ("registries.conf", mirror(&format!("location = '{plain}'")), None),
+        (
+            "registries.conf.d/1.conf",
+            table(format!("location = '{plain}/moved'\ninsecure = true")),
+            Some("[default]\n"),
+        ),
+        ("registries.conf.d/2.conf.off", table(format!("location = '{origin}'")), Some("[default]\n")),
+        (
+            "registries.conf.d/2.conf",
+            mirror(&format!("location = '{plain}'\ninsecure = true\npull-from-mirror = 'digest-only'")),
+            None,
+        ),
+    ];
+    let reference = format!("docker://{origin}/team/app:1");
+    for (file, text, expected) in cases {
+        registries_conf(&s, file, text);
+        run(&s, &reference).run().stdout_is(expected.unwrap_or_default()).exits(expected.map_or(255, |_| 0));
+        s.command("skopeo").args(["inspect", "--raw", &reference]).run().exits(expected.map_or(1, |_| 0));
+    }
+    registries_conf(&s, "registries.conf", format!("[[registry]]\nlocation = '{plain}'\nblocked = true"));
+    let blocked = || s.gpurun(["--no-https", &format!("docker://{plain}/app:1")]);
+    blocked().run().exits(255).stderr_has("registries.conf blocks it");
+    blocked().env("CONTAINERS_REGISTRIES_CONF", "/dev/null").run().prints(FIXTURE_OUTPUT);
+}
+
+#[test]
+fn the_hosts_in_registries_conf_get_their_own_credentials_and_never_the_registrys() {
+    let s = Scratch::new();
+    let asking = || Server::start(|_| Reply::new(401, "").with("www-authenticate", "Basic realm=r"));
+    let (known, stranger, moved) = (asking(), asking(), asking());
+    let mirrors = [&known, &stranger].map(|it| format!("{{location = '{}/copy'}}", it.address)).join(", ");
+    let text = format!("[[registry]]\nprefix = '127.0.0.1:1'\nlocation = '{}'\nmirror = [{mirrors}]", moved.address);
+    registries_conf(&s, "registries.conf", text);
+    let auths = serde_json::json!({"auths": {
+        "127.0.0.1:1": {"auth": "YTpi"},
+        format!("{}/copy", known.address): {"auth": "Yzpk"},
+        format!("{}/other", stranger.address): {"auth": "ZTpm"},
+    }});
+    s.write(s.user_config().join("auth.json"), auths.to_string());
+    let job = s.gpurun(["--no-https", "docker://127.0.0.1:1/app"]);
+    job.env("DOCKER_USERNAME", "me").env("DOCKER_PASSWORD", "secret").run().exits(255);
+    let sent =
+        |server: Server| Vec::from_iter(server.requests().into_iter().map(|mut it| it.headers.remove("authorization")));
+    assert_eq!([known, stranger, moved].map(sent), [vec![None, Some("Basic Yzpk".into())], vec![None], vec![None]]);
+}
+
+#[test]
+fn a_silent_mirror_does_not_use_up_the_time_in_which_a_launch_asks() {
+    require!(Fixtures, Program("docker-registry"), Program("skopeo"));
+    let s = Scratch::new();
+    let (registry, mirror) = (Registry::start(&s), Server::start(|_| Reply::ending(Ending::Silent)));
+    let reference = super::jobs::push(&s, &registry, "one");
+    s.gpurun(["--no-https", &reference]).run().prints("one\n");
+    s.write(
+        s.site_config().join("config.toml"),
+        format!("[registry.mirrors]\n{:?} = {:?}", registry.address(), mirror.address),
+    );
+    s.gpurun(["--no-https", &reference])
+        .run()
+        .prints("one\n")
+        .stderr_has("a mirror failed")
+        .stderr_lacks("cached copy");
 }
