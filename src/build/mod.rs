@@ -70,7 +70,7 @@ pub fn build(file: &Path, request: &Request, output: &Output, fetch: &FetchReque
             source.metadata().with_context(|| format!("cannot bind {}", source.display()))?;
         }
     }
-    let workspace = Workspace::create(&fetch.temporary_folder(), arguments.no_cleanup)?;
+    let workspace = Workspace::create(&workspace::parent(fetch, settings)?, arguments.no_cleanup)?;
     let builder = Builder { file, definition: &definition, request, overwrites_labels: output.overwrite };
     let mut sandboxes = Vec::new();
     for (index, stage) in definition.stages.iter().enumerate() {

@@ -17,7 +17,7 @@ use super::sandbox::Sandbox;
 use super::workspace::{Workspace, as_owner};
 use super::{Request, apps};
 use crate::report::{self, Message, message};
-use crate::request::{flags, variables};
+use crate::request::{Persona, flags, variables};
 use crate::sys::{namespace, process, root};
 
 const POST_SCRIPT: &str = "/.post.script";
@@ -125,6 +125,7 @@ impl Launch<'_> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("gpurun").args([
             verb,
+            "--no-defaults",
             "--fakeroot",
             "--no-sharens",
             "--no-hook=all",
@@ -132,6 +133,7 @@ impl Launch<'_> {
             "--cwd=/",
         ]);
         command.args(["--no-mount=home,cwd,bind-paths"]).args(options).args(self.additions);
+        command.args((Persona::current() == Persona::Singularity).then_some("--eval"));
         command.args((!self.additions.contains(&"--nv".into())).then_some("--no-nv"));
         command.args(Path::new("/etc/hosts").exists().then_some("--bind=/etc/hosts:/etc/hosts:ro"));
         // What the user set for running jobs, such as an overlay, must not shape the image.

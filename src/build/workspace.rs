@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, umask};
 
 use crate::report::{self, message};
+use crate::request::FetchRequest;
+use crate::request::settings::Settings;
 use crate::sys::detach::detach;
 use crate::sys::file::remove_tree;
 use crate::sys::{child, namespace, process};
@@ -18,6 +20,13 @@ pub struct Workspace {
     is_kept: bool,
     /// When this closes, as it does if the build is killed, a waiting process removes the folder.
     _lifeline: Option<PipeWriter>,
+}
+
+/// The configuration's folder is usually named after the user or the job, so nobody has made it yet.
+pub fn parent(fetch: &FetchRequest, settings: &Settings) -> Result<PathBuf> {
+    let Some(folder) = settings.build_folder(fetch) else { return Ok(fetch.temporary_folder()) };
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot create the build-dir {}", folder.display()))?;
+    Ok(folder.into())
 }
 
 impl Workspace {

@@ -40,7 +40,7 @@ pub fn root(persona: Persona, switches: Switches, scope: Scope) -> Command {
         .long("config")
         .value_name("FILE")
         .value_parser(value_parser!(PathBuf))
-        .help("Read this .toml file in place of the site's, or take bind paths from this apptainer.conf");
+        .help("Read this .toml file in place of the site's, or follow this apptainer.conf");
     let root = Command::new("gpurun")
         .about("Run a GPU container inside a scheduler's job step, without privilege")
         .version(env!("CARGO_PKG_VERSION"))

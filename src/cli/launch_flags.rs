@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
@@ -10,8 +10,8 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 use crate::report::message;
 use crate::request::fetch::FetchFlags;
 use crate::request::flags::{self, Flag, Support, Takes};
-use crate::request::options::Given;
-use crate::request::settings::Settings;
+use crate::request::options::{Configured, Defaults, Given};
+use crate::request::settings::{FileOptions, Settings};
 use crate::request::{FetchRequest, variables};
 
 /// Singularity's switches also take a value, as in `--cleanenv=false`. Help reads better without that.
@@ -87,7 +87,7 @@ fn argument(flag: &Flag, switches: Switches) -> Arg {
             .require_equals(true)
             .default_missing_value("true")
             .value_parser(|text: &str| variables::parse_switch(text).ok_or("it is neither true nor false")),
-        (Takes::One(name) | Takes::Many(name) | Takes::Sum(name), _) => argument
+        (Takes::One(name) | Takes::Many(name), _) => argument
             .action(ArgAction::Append)
             .value_name(name)
             .allow_hyphen_values(true)
@@ -121,30 +121,38 @@ fn typed_ids(matches: &ArgMatches) -> impl Iterator<Item = &str> {
     matches.ids().map(|id| id.as_str()).filter(|id| matches.value_source(id) == Some(ValueSource::CommandLine))
 }
 
-/// The registry flags of the innermost level that has any.
+/// The registry flags of every level. An inner one wins.
 pub fn fetch(levels: &[&ArgMatches]) -> Result<FetchRequest> {
-    let level = levels
-        .iter()
-        .rev()
-        .find(|level| typed_ids(level).any(|id| Some(id.to_owned().into()) == FetchFlags::group_id()));
-    level.map(|level| FetchFlags::from_arg_matches(level)).transpose()?.unwrap_or_default().resolve()
+    let has_any = |level: &ArgMatches| typed_ids(level).any(|id| Some(id.to_owned().into()) == FetchFlags::group_id());
+    let mut flags = FetchFlags::default();
+    for level in levels.iter().filter(|level| has_any(level)) {
+        flags = FetchFlags::from_arg_matches(level)?.or(flags);
+    }
+    flags.resolve()
 }
 
-/// The configuration's `options`.
-pub fn configured(settings: &Settings) -> Result<Given> {
-    if settings.options.is_empty() {
+/// What the configuration says about launch flags.
+pub fn configured(settings: &Settings) -> Result<Defaults> {
+    let read = |FileOptions { file, words, hooks }: &FileOptions| {
+        let configured = parse_options(words).and_then(|given| Configured::new(file.clone(), given, hooks.clone()));
+        configured.with_context(|| format!("bad options in {}", file.display()))
+    };
+    let files = settings.file_options.iter().map(read).collect::<Result<_>>()?;
+    Ok(Defaults { files, singularity_conf: settings.singularity.clone() })
+}
+
+fn parse_options(words: &[String]) -> Result<Given> {
+    if words.is_empty() {
         return Ok(Given::new());
     }
     let grammar = |switches| {
         let flags = flags::all().map(|flag| argument(flag, switches));
         Command::new("options").no_binary_name(true).args_override_self(true).disable_help_flag(true).args(flags)
     };
-    let words: Vec<OsString> = settings.options.iter().map(OsString::from).collect();
+    let words: Vec<OsString> = words.iter().map(OsString::from).collect();
     let matches = parse(grammar, &words).map_err(|error| {
-        let files: Vec<String> = settings.files.iter().map(|file| file.display().to_string()).collect();
         let text = error.render().to_string();
-        let cause = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-        message!("bad options in {}: {cause}", files.join(" or "))
+        message!("{}", text.lines().next().unwrap_or_default().trim_start_matches("error: "))
             .hint("write each flag as one string, as in \"--cuda-check=warn\"")
     })?;
     Ok(given(&[&matches]))

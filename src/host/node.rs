@@ -58,12 +58,12 @@ impl Node {
         Ok(Node {
             account: Account::of_caller(&variables),
             current: current_names(&variables),
-            terminal: request.files.is_contained.then(|| nix::unistd::ttyname(std::io::stdin()).ok()).flatten(),
+            terminal: request.files.has_small_dev.then(|| nix::unistd::ttyname(std::io::stdin()).ok()).flatten(),
             may_mount: crate::sys::namespace::may_mount(),
             has_fuse: super::has_fuse(),
             rank: LocalRank::read(&variables, Variables::of_ancestors().map(|(_, theirs)| theirs)),
             group: Group::of_this_process(&variables, &request.isolation),
-            binds: settings.default_binds.clone(),
+            binds: default_binds(request, settings),
             libraries: request.gpu.libraries.iter().map(|path| named_library(path, &host)).collect::<Result<_>>()?,
             nvidia: request.gpu.nvidia.then(nvidia),
             hooks: expanded::of_launch(request, settings)?,
@@ -71,6 +71,24 @@ impl Node {
             files: Box::new(host),
         })
     }
+}
+
+/// `mount hostfs` leaves these to the image and to the other default mounts.
+const NOT_HOSTFS: [&str; 11] =
+    ["/proc", "/sys", "/dev", "/run", "/boot", "/var", "/tmp", "/etc", "/usr", "/lib", "/bin"];
+
+fn default_binds(request: &Request, settings: &Settings) -> Vec<(Bind, PathBuf)> {
+    let (conf, mut points) = (&settings.singularity, Vec::new());
+    if conf.mounts_hostfs && !request.files.leaves_out("hostfs") {
+        let mounted = crate::sys::namespace::mounts("/proc/self".as_ref()).unwrap_or_default();
+        points.extend(mounted.into_iter().map(|mount| mount.point));
+        points.retain(|point| point != Path::new("/") && !NOT_HOSTFS.iter().any(|system| point.starts_with(system)));
+        points.sort();
+        // A bind brings the mounts below it along.
+        points.dedup_by(|later, earlier| later.starts_with(earlier));
+    }
+    let hostfs = points.into_iter().map(|source| (Bind { source, ..Bind::default() }, conf.file.clone()));
+    hostfs.chain(settings.default_binds.iter().cloned()).collect()
 }
 
 /// Refuses a request that names what this node lacks. It comes before the image, whose pull may take an hour.

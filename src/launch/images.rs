@@ -24,7 +24,9 @@ pub fn open(request: &Request, settings: &Settings) -> Result<(Images, Option<Re
     let (reader, embedded) = (Reader::of_root(&image, &settings.speed), image.overlays.clone());
     image.require_native_architecture()?;
     overlays.iter().try_for_each(|overlay| image.stack(&overlay.volumes))?;
-    Ok((Images { image, embedded, overlays, data }, reader))
+    let needs_name = request.environment.hides_user_packages || request.instance.is_some();
+    let name = needs_name.then(|| super::image_name::lasting(&request.image, &image)).transpose()?;
+    Ok((Images { image, name, embedded, overlays, data }, reader))
 }
 
 fn overlay(request: &OverlayRequest) -> Result<Overlay> {

@@ -2,8 +2,10 @@
 //!
 //! The process must keep to one thread: the kernel refuses `unshare` and `setns` of a user namespace otherwise.
 
+mod capabilities;
 mod environment;
 pub mod gpus;
+mod image_name;
 pub mod images;
 mod init;
 pub mod instance;
@@ -76,7 +78,7 @@ pub fn run(plan: &Plan, held: Held, settings: &Settings, background: Option<Back
     mounts::apply(plan, &volumes)?;
     drop(volumes);
     staging::enter_container()?;
-    namespace::drop_privileges(plan.isolation.is_fakeroot)?;
+    capabilities::drop_privileges(plan.isolation.kept_capabilities())?;
     enter_start_directory(&plan.start)?;
     drop(pin);
     if !plan.isolation.resets_umask {

@@ -1,7 +1,6 @@
 //! Creates namespaces, and gives up the capabilities that come with them.
 
 use anyhow::{Context, Result, anyhow};
-use caps::CapSet;
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::sethostname;
@@ -53,18 +52,4 @@ fn unshare_one(flag: CloneFlags, kind: &str) -> Result<()> {
         Errno::EPERM | Errno::EACCES => explain(errno),
         _ => anyhow!("cannot create a {kind} namespace: {}", errno.desc()),
     })
-}
-
-/// `--fakeroot` keeps its capabilities, which reach no further than the container's user namespace.
-pub fn drop_privileges(is_fakeroot: bool) -> Result<()> {
-    nix::sys::prctl::set_no_new_privs().context("cannot set no_new_privs")?;
-    if is_fakeroot {
-        return Ok(());
-    }
-    // This takes CAP_SETPCAP. Without it, no_new_privs still stops uid 0 from regaining anything at exec.
-    sys::process::clear_bounding_set();
-    for set in [CapSet::Inheritable, CapSet::Permitted] {
-        caps::clear(None, set).context("cannot drop capabilities")?;
-    }
-    Ok(())
 }

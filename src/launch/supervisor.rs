@@ -12,8 +12,8 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
+use super::capabilities;
 use super::init::Init;
-use super::namespace;
 use crate::launch::overlay::Writers;
 use crate::report::LAUNCH_FAILED;
 use crate::sys::process;
@@ -35,7 +35,7 @@ pub fn fork(has_init: bool, writers: Writers) -> Result<Option<Init>> {
     };
     drop(inner);
     if writers.is_empty() {
-        let _ = namespace::drop_privileges(false);
+        let _ = capabilities::drop_privileges(0);
     }
     // When the command closes a pipe, its reader must see the end.
     process::release_descriptors(&[writers.descriptors(), vec![outer.as_raw_fd()]].concat());

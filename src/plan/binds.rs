@@ -105,6 +105,14 @@ pub fn insert(mounts: &mut Vec<Mount>, mut binds: Vec<Mount>) {
     }
 }
 
+/// Adds a configured bind after the mounts that would hide it, and before those that lie in it.
+pub fn insert_visibly(mounts: &mut Vec<Mount>, bind: Mount) {
+    mounts.retain(|mount| mount.target != bind.target);
+    let after = mounts.iter().rposition(|mount| bind.target.starts_with(&mount.target)).map_or(0, |index| index + 1);
+    let within = mounts[after..].iter().position(|mount| mount.target.starts_with(&bind.target));
+    mounts.insert(within.map_or(mounts.len(), |offset| after + offset), bind);
+}
+
 /// The last mount at or above `path`, going by names alone.
 pub fn covering<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
     mounts.iter().rfind(|mount| path.starts_with(&mount.target))

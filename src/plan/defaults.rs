@@ -34,7 +34,10 @@ impl Defaults {
     ) -> Result<Defaults> {
         let files = &request.files;
         let workdir = files.workdir.as_deref().map(|it| node.files.resolve(it)).transpose().context("bad --workdir")?;
-        let (mut mounts, mut folders) = (system(request, node, devices, notices), Vec::new());
+        let has_configured = !files.leaves_out("bind-paths") && !files.is_contained;
+        let configured = if has_configured { binds::of_configuration(node, notices) } else { Vec::new() };
+        let (moved, in_place): (Vec<Mount>, Vec<Mount>) = configured.into_iter().partition(|bind| is_moved(bind, node));
+        let (mut mounts, mut folders) = (system(request, node, devices, in_place), Vec::new());
         let mut blank = |name: &Path, target: &Path, mode: u32, reason: &str| match &workdir {
             None => Mount::new(Source::Memory { mode }, target, reason),
             Some(workdir) => {
@@ -44,7 +47,7 @@ impl Defaults {
         };
         // Before the home, which may lie in one of them.
         if !files.leaves_out("tmp") {
-            for (path, name) in [("/tmp", "tmp"), ("/var/tmp", "var_tmp")] {
+            for &(path, name) in temporary_folders(tree) {
                 let is_shared = !files.is_contained && is_directory(node, path.as_ref());
                 mounts.push(if is_shared {
                     host(path, "temporary files")
@@ -72,21 +75,41 @@ impl Defaults {
             }
         }
 
+        for bind in moved {
+            let is_chosen_home = files.home.is_some() && bind.target == home;
+            if !is_chosen_home && !files.leaves_out_path(&bind.target) {
+                binds::insert_visibly(&mut mounts, bind);
+            }
+        }
         for scratch in files.scratch.iter().map(|scratch| tidy(scratch)) {
             mounts.push(blank(&Path::new("scratch").join(scratch.strip_prefix("/")?), &scratch, 0o750, "--scratch"));
         }
-        mounts.extend(network_files(request, node));
-        mounts.retain(|mount| {
-            !files.left_out.iter().any(|path| path.starts_with('/') && mount.target == Path::new(path))
-        });
+        mounts.extend(network_files(request, node, &mounts));
+        mounts.retain(|mount| !files.leaves_out_path(&mount.target));
         Ok(Defaults { mounts, folders, home })
     }
 }
 
-fn system(request: &Request, node: &Node, devices: &[PathBuf], notices: &mut Notices) -> Vec<Mount> {
+/// Where the image links one to the other they are one folder, and that is the host's `/tmp`.
+fn temporary_folders(tree: &dyn Tree) -> &'static [(&'static str, &'static str)] {
+    const BOTH: [(&str, &str); 2] = [("/tmp", "tmp"), ("/var/tmp", "var_tmp")];
+    match BOTH.map(|(path, _)| image::resolve(tree, path.as_ref())) {
+        [Ok(tmp), Ok(var_tmp)] if tmp.path.starts_with(&var_tmp.path) => &BOTH[..1],
+        _ => &BOTH,
+    }
+}
+
+/// Whether a configured bind shows something else than the host has at its target, or shows it read-only. Only then
+/// does it matter that a default mount, such as `/tmp` or the home, could cover it.
+fn is_moved(bind: &Mount, node: &Node) -> bool {
+    let Source::Host { path, access: Access::ReadWrite } = &bind.source else { return true };
+    *path != bind.target && !node.files.resolve(&bind.target).is_ok_and(|there| there == *path)
+}
+
+fn system(request: &Request, node: &Node, devices: &[PathBuf], configured: Vec<Mount>) -> Vec<Mount> {
     let (files, mut mounts) = (&request.files, Vec::new());
     if !files.leaves_out("dev") {
-        mounts.extend(if files.is_contained {
+        mounts.extend(if files.has_small_dev {
             private_dev(request, node, devices)
         } else {
             vec![host("/dev", "devices")]
@@ -94,10 +117,8 @@ fn system(request: &Request, node: &Node, devices: &[PathBuf], notices: &mut Not
     }
     if !files.leaves_out("bind-paths") {
         mounts.extend(host_files(request, node));
-        if !files.is_contained {
-            mounts.extend(binds::of_configuration(node, notices));
-        }
     }
+    mounts.extend(configured);
     if !files.leaves_out("proc") {
         let own = Mount::new(Source::Kernel(KernelFileSystem::Proc), "/proc", "--pid");
         mounts.push(if request.isolation.pid { own } else { host("/proc", "processes") });
@@ -189,12 +210,13 @@ fn host_files(request: &Request, node: &Node) -> Vec<Mount> {
     mounts
 }
 
-fn network_files(request: &Request, node: &Node) -> Vec<Mount> {
+fn network_files(request: &Request, node: &Node, earlier: &[Mount]) -> Vec<Mount> {
     let mut mounts = Vec::new();
     if !request.files.name_servers.is_empty() {
         let lines = request.files.name_servers.iter().map(|address| format!("nameserver {address}\n"));
         mounts.push(Mount::generated(String::from_iter(lines), "/etc/resolv.conf", "--dns"));
-    } else if has(node, "/etc/resolv.conf") {
+    } else if earlier.iter().all(|mount| mount.target != Path::new("/etc/resolv.conf")) && has(node, "/etc/resolv.conf")
+    {
         mounts.push(Mount::bind("/etc/resolv.conf", "/etc/resolv.conf", Access::ReadOnly, "name servers").optional());
     }
     mounts.extend(

@@ -8,6 +8,7 @@ use super::{Plan, StartDirectory};
 use crate::image::{Storage, Volume};
 use crate::report::printable;
 use crate::request::Action;
+use crate::request::capabilities::{Capabilities, describe};
 
 impl Plan {
     pub fn explain(&self) -> String {
@@ -75,6 +76,9 @@ impl Plan {
         if self.ranks.meets {
             lines
                 .push("shared with the other ranks on this node, unless another user holds their meeting place".into());
+        }
+        if isolation.capabilities != Capabilities::default() {
+            lines.push(format!("capabilities: {}", describe(isolation.kept_capabilities())));
         }
         if isolation.resets_umask {
             lines.push("the umask is 0022".into());

@@ -14,6 +14,8 @@ use crate::request::launch::LayerRequest;
 pub struct Images {
     /// Its tree has the user's overlays too, so that the plan sees what the job will.
     pub image: Image,
+    /// What the user's Python packages for it are kept under, if the launch may need that.
+    pub name: Option<String>,
     /// The overlays that are part of the image, lowest first.
     pub embedded: Vec<Volume>,
     /// One for each `--overlay`.

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 pub use self::directory::StartDirectory;
-use self::environment::{Container, Environment};
+use self::environment::{Container, Environment, python};
 use self::gpu::Gpus;
 use self::layers::{Images, Layers};
 use self::mount::{Access, Mount, Source};
@@ -74,7 +74,8 @@ impl Plan {
         if layers.keeps_changes() && (isolation.is_fakeroot || node.account.uid == 0) {
             additions.mounts.retain(|mount| mount.target != Path::new("/etc/ld.so.cache"));
         } else {
-            mounts.extend(account::files(&node.account, isolation.is_fakeroot, tree, &home));
+            let names = account::files(&node.account, isolation.is_fakeroot, tree, &home);
+            mounts.extend(names.into_iter().filter(|mount| !request.files.leaves_out_path(&mount.target)));
         }
         mounts.extend(additions.mounts);
         let binds: Vec<PathBuf> = user_binds.iter().map(|bind| bind.target.clone()).collect();
@@ -82,14 +83,15 @@ impl Plan {
         directory::bind_current(&request.files, &node.current, tree, &mut mounts, binds.len());
         resolve_sources(&mut mounts, &*node.files);
 
-        let has_user_namespace = isolation.is_fakeroot || !node.may_mount;
+        let has_user_namespace = isolation.is_fakeroot || isolation.user || !node.may_mount;
         let ranks = Ranks::new(request, node.group, has_user_namespace);
         if ranks.is_isolated {
             additions.variables.defaults.extend(ranks::no_single_copy());
         }
         let start = StartDirectory::new(&request.files, &node.current, &home);
         let (image, instance) = (images.image.path.clone(), request.instance.clone());
-        let container = Container { image, home, binds, instance, host: additions.variables };
+        let python_base = images.name.as_ref().and_then(|name| python::user_base(name, &home, &mounts, &binds));
+        let container = Container { image, home, binds, instance, python_base, host: additions.variables };
         Ok(Plan {
             stubs: stubs::missing(tree, &*node.files, &mounts),
             environment: Environment::new(request, &node.variables, container),

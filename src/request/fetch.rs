@@ -56,6 +56,20 @@ pub struct FetchRequest {
 }
 
 impl FetchFlags {
+    /// These flags, and of the `earlier` ones those that they lack.
+    pub fn or(self, earlier: FetchFlags) -> FetchFlags {
+        FetchFlags {
+            no_https: self.no_https || earlier.no_https,
+            disable_cache: self.disable_cache || earlier.disable_cache,
+            arch: self.arch.or(earlier.arch),
+            authfile: self.authfile.or(earlier.authfile),
+            docker_login: self.docker_login || earlier.docker_login,
+            docker_username: self.docker_username.or(earlier.docker_username),
+            docker_password: self.docker_password.or(earlier.docker_password),
+            tmpdir: self.tmpdir.or(earlier.tmpdir),
+        }
+    }
+
     pub fn resolve(self) -> Result<FetchRequest> {
         self.resolve_with_variant(None)
     }

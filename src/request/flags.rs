@@ -5,10 +5,8 @@ pub enum Takes {
     Nothing,
     /// One value, with its name for the help. The last one given wins.
     One(&'static str),
-    /// Any number of values. Flags hide the variable.
+    /// Any number of values, to which the variables and the configuration add.
     Many(&'static str),
-    /// Any number of values, to which each variable adds.
-    Sum(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +31,7 @@ pub struct Flag {
 }
 
 use Support::{Ignored, Limit, Refused, Works};
-use Takes::{Many, Nothing, One, Sum};
+use Takes::{Many, Nothing, One};
 
 const fn flag(
     name: &'static str,
@@ -64,12 +62,12 @@ pub const SECTIONS: &[(&str, &[Flag])] = &[
         flag("gpu-per-rank", ' ', Nothing, &["GPU_PER_RANK"], Works("Give each rank on a node its own GPU from the allocation")),
         flag("cuda-check", ' ', One("MODE"), &["CUDA_CHECK"], Works("When the image's CUDA code is sure to fail here: enforce, warn or off")),
         flag("containlibs", ' ', Many("FILES"), &["CONTAINLIBS"], Works("Add host libraries to /.singularity.d/libs")),
-        flag("hook", ' ', Sum("NAMES"), &["HOOK"], Works("Apply these hooks whatever their conditions")),
-        flag("no-hook", ' ', Sum("NAMES"), &["NO_HOOK"], Works("Do not apply these hooks, or all")),
+        flag("hook", ' ', Many("NAMES"), &["HOOK"], Works("Apply these hooks whatever their conditions")),
+        flag("no-hook", ' ', Many("NAMES"), &["NO_HOOK"], Works("Do not apply these hooks, or all")),
     ]),
     ("Files", &[
-        flag("bind", 'B', Sum("SRC[:DST[:OPTS]]"), &["BIND", "BINDPATH"], Works("Show a host path inside; options: ro, rw, image-src=DIR, id=N")),
-        flag("mount", ' ', Sum("SPEC"), &["MOUNT"], Works("A bind as type=bind,source=SRC,destination=DST[,ro]")),
+        flag("bind", 'B', Many("SRC[:DST[:OPTS]]"), &["BIND", "BINDPATH"], Works("Show a host path inside; options: ro, rw, image-src=DIR, id=N")),
+        flag("mount", ' ', Many("SPEC"), &["MOUNT"], Works("A bind as type=bind,source=SRC,destination=DST[,ro]")),
         flag("home", 'H', One("SRC[:DST]"), &["HOME"], Works("Use this directory as the home")),
         flag("no-home", ' ', Nothing, &["NO_HOME"], Works("Use a throwaway home")),
         flag("no-mount", ' ', Many("NAMES"), &["NO_MOUNT"], Works("Leave out default mounts: proc, sys, dev, devpts, home, tmp, cwd, bind-paths or a path")),
@@ -84,9 +82,10 @@ pub const SECTIONS: &[(&str, &[Flag])] = &[
     ]),
     ("Environment", &[
         flag("cleanenv", 'e', Nothing, &["CLEANENV"], Works("Drop the host's variables, but for the GPU allocation")),
-        flag("env", ' ', Many("NAME=VALUE"), &[], Works("Set a variable")),
+        flag("env", ' ', Many("NAME[=VALUE]"), &[], Works("Set a variable, or pass the host's; PREFIX* passes all that start so")),
         flag("env-file", ' ', Many("FILE"), &["ENV_FILE"], Works("Set variables from a file")),
-        flag("no-eval", ' ', Nothing, &["NO_EVAL"], Works("Take variables and a Docker image's arguments literally")),
+        flag("eval", ' ', Nothing, &["EVAL"], Works("Evaluate values and a Docker image's arguments as shell, as Singularity does")),
+        flag("no-eval", ' ', Nothing, &["NO_EVAL"], Works("Take them literally, even $NAME in the value of NAME")),
         flag("no-umask", ' ', Nothing, &["NO_UMASK"], Works("Set the umask to 0022")),
         flag("app", ' ', One("NAME"), &["APP", "APPNAME"], Works("Use one of the image's apps")),
         flag("shell", 's', One("PATH"), &["SHELL"], Works("The shell to start")),
@@ -95,7 +94,12 @@ pub const SECTIONS: &[(&str, &[Flag])] = &[
         flag("containall", 'C', Nothing, &["CONTAINALL"], Works("The same as --contain --pid --ipc --cleanenv")),
         flag("compat", ' ', Nothing, &["COMPAT"], Works("Like Docker: --containall --writable-tmpfs --no-init --no-umask --no-eval")),
         flag("fakeroot", 'f', Nothing, &["FAKEROOT"], Works("Appear as root inside")),
+        flag("drop-caps", ' ', Many("CAPS"), &["DROP_CAPS"], Works("Take these capabilities, or all, from the command")),
+        flag("add-caps", ' ', Many("CAPS"), &["ADD_CAPS"], Works("Give the command these capabilities within the container")),
+        flag("no-privs", ' ', Nothing, &["NO_PRIVS"], Works("With --fakeroot, keep no capability but those of --add-caps")),
+        flag("userns", 'u', Nothing, &["USERNS", "UNSHARE_USERNS"], Works("Use a user namespace even as root, who needs none")),
         flag("pid", 'p', Nothing, &["PID", "UNSHARE_PID"], Works("Hide other processes, and end the command's children with it")),
+        flag("no-pid", ' ', Nothing, &["NO_PID"], Works("Leave --pid out of --containall and --compat (only under the name gpurun)")),
         flag("no-init", ' ', Nothing, &["NOSHIMINIT"], Works("With --pid, make the command process 1")),
         flag("ipc", 'i', Nothing, &["IPC", "UNSHARE_IPC"], Works("Use a new IPC namespace")),
         flag("uts", ' ', Nothing, &["UTS", "UNSHARE_UTS"], Works("Use a new host name namespace")),
@@ -108,11 +112,7 @@ pub const SECTIONS: &[(&str, &[Flag])] = &[
     ]),
     ("Options", &[
         flag("dry-run", ' ', Nothing, &[], Works("Print what would be mounted, set and executed, and why")),
-        flag("userns", 'u', Nothing, &["USERNS", "UNSHARE_USERNS"], Ignored),
-        flag("no-pid", ' ', Nothing, &["NO_PID"], Ignored),
-        flag("no-privs", ' ', Nothing, &["NO_PRIVS"], Ignored),
-        flag("drop-caps", ' ', One("CAPS"), &["DROP_CAPS"], Ignored),
-        flag("add-caps", ' ', One("CAPS"), &["ADD_CAPS"], Ignored),
+        flag("no-defaults", ' ', Nothing, &[], Works("Leave out the configuration's options and the switches of apptainer.conf")),
         flag("underlay", ' ', Nothing, &["UNDERLAY"], Ignored),
         flag("runscript-timeout", ' ', One("TIME"), &["RUNSCRIPT_TIMEOUT"], Ignored),
         flag("docker-host", ' ', One("HOST"), &["DOCKER_HOST"], Ignored),

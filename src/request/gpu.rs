@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 
 use super::options::Options;
 use super::overrides::Overrides;
+use super::settings::gpu::HookSettings;
 use super::{Action, Persona};
 use crate::report::message;
 
@@ -107,6 +108,7 @@ impl GpuRequest {
             Some("off") => CudaCheck::Off,
             Some(other) => return Err(message!("--cuda-check takes enforce, warn or off, not {other}").usage()),
         };
+        let hooks = HookSettings::of_options(options);
         Ok(GpuRequest {
             persona,
             nvidia: options.choice("nv", "no-nv").unwrap_or(is_implied),
@@ -117,8 +119,8 @@ impl GpuRequest {
             one_per_rank,
             cuda_check,
             libraries: options.items("containlibs"),
-            hooks: options.words("hook"),
-            disabled_hooks: options.words("no-hook"),
+            hooks: hooks.enable,
+            disabled_hooks: hooks.disable,
         })
     }
 }

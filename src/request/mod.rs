@@ -1,13 +1,17 @@
 //! What the user asked for: flags, variables and configuration, merged and checked.
 
 pub mod bind;
+pub mod capabilities;
 pub mod fetch;
 pub mod flags;
 pub mod gpu;
+pub mod hooks;
 pub mod launch;
 pub mod options;
 pub mod overrides;
+mod restrictions;
 pub mod settings;
+pub mod template;
 pub mod variables;
 
 use std::ffi::OsString;
@@ -78,7 +82,10 @@ impl Action {
 #[derive(Clone, Debug, Default)]
 pub struct EnvironmentRequest {
     pub is_clean: bool,
-    pub no_eval: bool,
+    /// Of the overrides, and of the arguments of a Docker image's runscript.
+    pub expansion: overrides::Expansion,
+    /// Python does not get the packages in the host's `~/.local`.
+    pub hides_user_packages: bool,
     pub overrides: overrides::Overrides,
     pub app: Option<String>,
 }

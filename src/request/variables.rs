@@ -1,8 +1,8 @@
 //! The variables that stand in for flags.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use crate::report::message;
 
@@ -11,7 +11,11 @@ pub const PREFIXES: [&str; 3] = ["GPURUN_", "APPTAINER_", "SINGULARITY_"];
 
 /// The full name and value of the strongest variable called `name` under any prefix. Empty values do not count.
 pub fn find(name: &str) -> Option<(String, OsString)> {
-    PREFIXES.iter().find_map(|prefix| {
+    find_under(&PREFIXES, name)
+}
+
+pub(super) fn find_under(prefixes: &[&str], name: &str) -> Option<(String, OsString)> {
+    prefixes.iter().find_map(|prefix| {
         let variable = format!("{prefix}{name}");
         std::env::var_os(&variable).filter(|value| !value.is_empty()).map(|value| (variable, value))
     })
@@ -22,11 +26,12 @@ pub fn value(name: &str) -> Option<OsString> {
 }
 
 pub fn switch(name: &str) -> Result<Option<bool>> {
-    let Some((variable, value)) = find(name) else { return Ok(None) };
-    match value.to_str().and_then(parse_switch) {
-        Some(switch) => Ok(Some(switch)),
-        None => bail!(message!("{variable}={} is neither true nor false", value.display()).hint("set it to 1 or 0")),
-    }
+    find(name).map(|(variable, value)| require_switch(&variable, &value)).transpose()
+}
+
+pub(super) fn require_switch(variable: &str, value: &OsStr) -> Result<bool> {
+    let wrong = || message!("{variable}={} is neither true nor false", value.display()).hint("set it to 1 or 0");
+    Ok(value.to_str().and_then(parse_switch).ok_or_else(wrong)?)
 }
 
 /// The spellings that Singularity accepts.

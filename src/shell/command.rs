@@ -72,17 +72,24 @@ impl Shell {
                 command.extend(expanded);
                 continue;
             };
-            let mut text = Bytes::from(assignment.name);
+            let mut text = Bytes::from(assignment.name.as_str());
             if let Some(subscript) = &assignment.subscript {
                 text.extend([b"[", &self.expand_quoted(subscript)?[..], b"]"].concat());
             }
             text.extend_from_slice(if assignment.is_append { b"+=" } else { b"=" });
             text.extend(matches!(assignment.value[..], [Part::Elements(_)]).then_some(ARRAY_MARK));
-            text.extend(self.expand_value(&assignment.value)?);
+            text.extend(self.expand_assigned(&assignment.name, &assignment.value)?);
             total += text.len();
             command.push(text);
         }
         Ok(command)
+    }
+
+    fn expand_assigned(&mut self, name: &str, value: &Word) -> Outcome<Bytes> {
+        let outer = self.assigned.replace(name.into());
+        let expanded = self.expand_value(value);
+        self.assigned = outer;
+        expanded
     }
 
     /// `is_temporary` is for an assignment in front of a command, which only that command sees.
@@ -93,7 +100,7 @@ impl Shell {
             return self.assign_array(name, elements, *is_append);
         }
         let subscript = subscript.as_ref().map(|word| self.expand_quoted(word)).transpose()?;
-        let value = self.expand_value(value)?;
+        let value = self.expand_assigned(name, value)?;
         self.trace(|| format!("{name}={}", value.escape_ascii()));
         if is_temporary {
             let outer = self.variables.get(name).cloned().unwrap_or_default();

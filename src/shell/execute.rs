@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::parse::Parser;
+use super::parse::{Parser, SyntaxError};
 use super::syntax::{Arm, Chain, Command, Ending, Kind, List, Pipeline, Word};
 use super::{Bytes, Defined, Flow, Frame, Outcome, Powers, Shell, Stop};
 
@@ -19,17 +19,19 @@ impl Shell {
                         Err(Flow::Abandon) => shell.conclude(1)?,
                         outcome => outcome?,
                     },
+                    Err(error) if shell.powers == Powers::VariablesOnly => return Err(shell.syntax_failure(error)),
                     Err(error) => {
                         shell.line = error.line;
-                        let cause = format!("syntax error: {}", error.cause);
-                        return match shell.powers {
-                            Powers::All => shell.fail(cause).map(|_| 2),
-                            Powers::VariablesOnly => Err(shell.give_up(cause)),
-                        };
+                        return shell.fail(format_args!("syntax error: {}", error.cause)).map(|_| 2);
                     }
                 };
             }
         })
+    }
+
+    pub(super) fn syntax_failure(&mut self, error: SyntaxError) -> Flow {
+        self.line = error.line;
+        self.give_up(format_args!("syntax error: {}", error.cause))
     }
 
     pub(super) fn source_text(&mut self, file: &[u8], text: &[u8]) -> Outcome {

@@ -9,6 +9,7 @@ mod builtins;
 mod command;
 mod condition;
 mod descriptors;
+mod env_file;
 mod execute;
 mod expand;
 mod limits;
@@ -35,7 +36,7 @@ use limits::Budget;
 use parse::Parser;
 use process::Children;
 pub use program::{NotRunnable, execute, find_program};
-pub use quoting::quote;
+pub use quoting::{backslashed, quote};
 use syntax::Function;
 use variables::Variables;
 
@@ -106,6 +107,12 @@ pub struct Shell {
     /// How far `getopts` is into a word such as `-abc`.
     option_offset: usize,
     directory_stack: Vec<Bytes>,
+    /// The line of the first `$(...)` that gave nothing because it went past the powers.
+    refused_line: Option<usize>,
+    /// The variable whose new value is being expanded.
+    assigned: Option<String>,
+    /// Whether bash's own variables, such as `HOSTNAME`, have values.
+    has_built_ins: bool,
     descriptors: Descriptors,
     children: Children,
     budget: Budget,
@@ -131,6 +138,9 @@ impl Shell {
             line: 0,
             option_offset: 0,
             directory_stack: Vec::new(),
+            refused_line: None,
+            assigned: None,
+            has_built_ins: true,
             descriptors: Descriptors::default(),
             children: Children::default(),
             budget: Budget::new(time_limit),
@@ -143,6 +153,20 @@ impl Shell {
     pub fn source(&mut self, file: &Path, text: &[u8]) -> Result<u8, Stop> {
         let outcome = self.source_text(file.as_os_str().as_bytes(), text);
         settle(outcome, 1)
+    }
+
+    /// Runs a script that only sets defaults, as one made from Docker's `ENV` does. To it, a variable that the shell
+    /// keeps for itself is as unset as any other.
+    pub fn source_defaults(&mut self, file: &Path, text: &[u8]) -> Result<u8, Stop> {
+        let separators = self.text("IFS");
+        self.unset("IFS");
+        self.has_built_ins = false;
+        let outcome = self.source(file, text);
+        self.has_built_ins = true;
+        if let (None, Some(separators)) = (self.get("IFS"), separators) {
+            self.set("IFS", &separators);
+        }
+        outcome
     }
 
     /// Reads a script, within the limits on size and time.
@@ -175,17 +199,20 @@ impl Shell {
         self.variables.entry(name).is_exported = true;
     }
 
+    pub fn refused_line(&self) -> Option<usize> {
+        self.refused_line
+    }
+
+    pub fn set_arguments(&mut self, arguments: Vec<Bytes>) {
+        self.arguments = arguments;
+    }
+
     pub fn make_read_only(&mut self, name: &str) {
         self.variables.entry(name).is_read_only = true;
     }
 
     pub fn unset(&mut self, name: &str) {
         self.variables.remove(name);
-    }
-
-    /// From now on every assignment exports, as after `set -a`.
-    pub fn export_all(&mut self) {
-        self.set_option("allexport", true);
     }
 
     /// What a program started now would inherit.
@@ -255,7 +282,8 @@ pub fn is_name(text: &[u8]) -> bool {
     !text.is_empty() && name_length(text) == text.len()
 }
 
-fn name_length(text: &[u8]) -> usize {
+/// Of the name that `text` starts with.
+pub fn name_length(text: &[u8]) -> usize {
     match text.first() {
         Some(b'0'..=b'9') => 0,
         _ => text.iter().take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'_').count(),

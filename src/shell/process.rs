@@ -24,6 +24,8 @@ const PROCESSES: usize = 4096;
 /// What is divided out to a child that runs beside its parent.
 const BACKGROUND_SHARE: usize = 16;
 const BACKGROUND_JOBS: usize = 256;
+/// The status of a subshell that went past its powers.
+const REFUSED: u8 = 125;
 
 pub struct Children {
     pub shell_pid: u32,
@@ -123,7 +125,7 @@ impl Shell {
             // The first process reports that time is up.
             Err(Flow::Stop(Stop::Failed(text))) if self.check_time().is_ok() => {
                 let _ = self.write(2, report::render(report::Level::Warning, text).as_bytes());
-                1
+                if self.powers == Powers::VariablesOnly { REFUSED } else { 1 }
             }
             Err(_) => 1,
         }
@@ -164,7 +166,17 @@ impl Shell {
         self.wait_for(child)
     }
 
+    /// In an env file, these signs are nearly always part of a value, which would be lost with the subshell.
+    fn require_no_assignment_is_lost(&mut self, sign: char, first: Option<&Command>) -> Outcome<()> {
+        if self.powers == Powers::VariablesOnly && self.children.generation == 0 {
+            self.line = first.map_or(self.line, |command| command.line);
+            return Err(self.give_up(format_args!("what stands before `{sign}` would be lost; quote it")));
+        }
+        Ok(())
+    }
+
     pub(super) fn run_piped(&mut self, commands: &[Command]) -> Outcome<Vec<u8>> {
+        self.require_no_assignment_is_lost('|', commands.first())?;
         let (mut children, mut input) = (Vec::new(), None::<File>);
         let started = commands.iter().enumerate().try_for_each(|(index, command)| {
             let (mut reader, writer) = (index + 1 < commands.len()).then(|| self.pipe()).transpose()?.unzip();
@@ -195,6 +207,7 @@ impl Shell {
     }
 
     pub(super) fn start_in_background(&mut self, chain: &Chain) -> Outcome {
+        self.require_no_assignment_is_lost('&', chain.pipelines.first().and_then(|it| it.commands.first()))?;
         self.fork_beside(|shell| {
             shell.descriptors.set(0, File::open("/dev/null").ok().map(Rc::new), true);
             match &chain.pipelines[..] {
@@ -248,6 +261,9 @@ impl Shell {
         let output = reader.map_or(Ok(Bytes::new()), |reader| self.read_all(&reader));
         self.status = self.wait_for(child)?;
         self.substitution_status = self.status;
+        if self.powers == Powers::VariablesOnly && self.status == REFUSED {
+            self.refused_line.get_or_insert(self.line);
+        }
         let mut output = output
             .map_err(|error| self.give_up(format_args!("cannot take a command's output: {}", Message::from(error))))?;
         output.retain(|&byte| byte != 0);

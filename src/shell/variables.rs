@@ -200,12 +200,17 @@ impl Shell {
     pub(super) fn value(&self, name: &str) -> Cow<'_, Value> {
         match self.variables.get(&self.resolve(name)) {
             Some(variable) => Cow::Borrowed(&variable.value),
-            None => Cow::Owned(self.built_in_value(name).unwrap_or_default()),
+            None if self.has_built_ins => Cow::Owned(self.built_in_value(name).unwrap_or_default()),
+            None => Cow::Owned(Value::Unset),
         }
     }
 
     pub(super) fn text(&self, name: &str) -> Option<Bytes> {
         self.value(name).first().map(<[u8]>::to_vec)
+    }
+
+    pub(super) fn has_only_built_in(&self, name: &str) -> bool {
+        self.variables.get(name).is_none() && self.built_in_value(name).is_some()
     }
 
     /// The variables that bash keeps itself. They are not stored, so they never hide the host's.

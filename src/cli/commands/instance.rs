@@ -56,8 +56,7 @@ pub fn start(request: Request, pid_file: Option<&PathBuf>, settings: &Settings) 
     let settings = &settings.for_launch(&request.fetch);
     let Some((plan, held)) = super::launch::prepare(&request, settings)? else { return Ok(0) };
     let records = Records::open()?;
-    let mut record =
-        Record::new(&plan.environment.container, request.isolation.is_fakeroot, request.files.is_contained)?;
+    let mut record = Record::new(&plan.environment.container, &request)?;
     records.reserve(&record)?;
     let [output, errors] = records.logs(&record.name).map(|log| {
         OpenOptions::new()
@@ -90,6 +89,9 @@ pub fn join(name: &str, mut request: Request) -> Result<u8> {
     if request.files.bind_targets().iter().any(|target| !container.binds.contains(target)) {
         report::warning(message!("binds are ignored in a running instance").hint("give them to `instance start`"));
     }
+    for flag in record.missed_flags(&request) {
+        report::warning(message!("{flag} is ignored in a running instance").hint("give it to `instance start`"));
+    }
     request.files.is_contained |= record.is_contained;
     let start = StartDirectory::new(&request.files, &host::current_names(&variables), &container.home);
     let environment = Environment::new(&request, &variables, container);
@@ -99,7 +101,7 @@ pub fn join(name: &str, mut request: Request) -> Result<u8> {
             format!("Instance:\n  {name}, process {}\nEnvironment:\n{}", record.init.pid, String::from_iter(lines));
         return report::output(text).map(|()| 0);
     }
-    match instance::join(&record, &environment, &start)? {}
+    match instance::join(&record, &environment, &start, record.capabilities_for(&request))? {}
 }
 
 pub fn list(arguments: List) -> Result<u8> {

@@ -16,11 +16,11 @@ pub use self::pattern::Pattern;
 use super::allocation::{Job, Variables};
 use crate::format::text;
 use crate::report::message;
+use crate::request::hooks::EVERY_HOOK;
 use crate::request::settings::Settings;
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 1 << 20;
-const EVERY_HOOK: &str = "all";
 
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../hooks/", $name, ".toml")))),*] };

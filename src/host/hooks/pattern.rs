@@ -7,34 +7,19 @@ use serde::Deserialize;
 
 use crate::host::allocation::Variables;
 use crate::host::entries;
+use crate::request::template::Template;
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Pattern(Vec<Piece>);
-
-#[derive(Clone, Debug)]
-enum Piece {
-    Text(String),
-    Variable { name: String, default: Option<String> },
-}
+pub struct Pattern(Template);
 
 impl TryFrom<String> for Pattern {
-    type Error = String;
+    type Error = &'static str;
 
-    fn try_from(source: String) -> Result<Pattern, String> {
-        let mut pieces = Vec::new();
-        let mut rest = source.as_str();
-        while let Some((text, after)) = rest.split_once("${") {
-            let (inner, after) = after.split_once('}').ok_or("a `${` has no `}`")?;
-            let (name, default) = inner.split_once(":-").map_or((inner, None), |(name, default)| (name, Some(default)));
-            pieces.push(Piece::Text(text.into()));
-            pieces.push(Piece::Variable { name: name.into(), default: default.map(str::to_owned) });
-            rest = after;
-        }
-        pieces.push(Piece::Text(rest.into()));
-        Ok(Pattern(pieces))
+    fn try_from(source: String) -> Result<Pattern, &'static str> {
+        Template::parse(&source).map(Pattern)
     }
 }
 
@@ -46,8 +31,7 @@ impl Pattern {
 
     /// The absolute host paths that exist and match. A variable's value is never a glob.
     pub fn matches(&self, variables: &Variables) -> Vec<PathBuf> {
-        let is_glob = self.0.iter().any(|piece| matches!(piece, Piece::Text(text) if text.contains(WILDCARDS)));
-        let found: Vec<PathBuf> = if is_glob {
+        let found: Vec<PathBuf> = if self.0.has_any(&WILDCARDS) {
             let pattern = self.fill(variables, |value| Some(glob::Pattern::escape(value.to_str()?).into()));
             pattern.and_then(|pattern| glob(pattern.to_str().filter(|text| text.starts_with('/'))?)).unwrap_or_default()
         } else {
@@ -57,13 +41,7 @@ impl Pattern {
     }
 
     fn fill(&self, variables: &Variables, quote: impl Fn(&OsStr) -> Option<OsString>) -> Option<OsString> {
-        let fill_piece = |piece: &Piece| match piece {
-            Piece::Text(text) => Some(text.into()),
-            Piece::Variable { name, default } => {
-                quote(variables.get(name).filter(|value| !value.is_empty()).or(default.as_deref().map(OsStr::new))?)
-            }
-        };
-        self.0.iter().map(fill_piece).collect()
+        self.0.fill(|name| variables.get(name).map(OsString::from), quote)
     }
 }
 

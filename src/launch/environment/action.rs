@@ -9,10 +9,11 @@ use super::scripts;
 use crate::plan::environment::Variables;
 use crate::report::{self, message};
 use crate::request::Action;
-use crate::request::overrides::TIME_LIMIT;
-use crate::shell::{Bytes, Powers, Shell, Stop, find_program, is_name};
+use crate::request::overrides::{Expansion, TIME_LIMIT};
+use crate::shell::{Bytes, Powers, Shell, Stop, backslashed, find_program, is_name};
 
 const APPS: &str = "/scif/apps";
+const NO_EVAL: &str = "SINGULARITY_NO_EVAL";
 const RUNSCRIPT: &str = "/.singularity.d/runscript";
 
 pub fn arguments(action: &Action) -> Vec<Bytes> {
@@ -37,14 +38,19 @@ fn is_executable(path: impl AsRef<[u8]>) -> bool {
     find_program(path.as_ref(), b"").is_ok()
 }
 
-pub fn command(action: &Action, app: Option<&str>, variables: &mut Variables) -> Result<Vec<Bytes>> {
+pub fn command(
+    action: &Action,
+    app: Option<&str>,
+    expansion: Expansion,
+    variables: &mut Variables,
+) -> Result<Vec<Bytes>> {
     let start = match action {
         Action::Exec(_) => Vec::new(),
         Action::Shell { shell, .. } => interactive_shell(shell.as_deref(), variables)?,
         Action::Run(_) => match script("runscript", app)? {
             Some(script)
                 if app.is_none()
-                    && let Some(command) = interpret_docker_runscript(action, variables)? =>
+                    && let Some(command) = interpret_docker_runscript(action, expansion, variables)? =>
             {
                 report::debug(format_args!("interpreted {}", String::from_utf8_lossy(&script)));
                 return Ok(command);
@@ -104,11 +110,26 @@ fn interactive_shell(wanted: Option<&Path>, variables: &mut Variables) -> Result
 }
 
 /// A runscript made from a Docker image's ENTRYPOINT and CMD is run here, since such images often have no shell.
-fn interpret_docker_runscript(action: &Action, variables: &mut Variables) -> Result<Option<Vec<Bytes>>> {
+fn interpret_docker_runscript(
+    action: &Action,
+    expansion: Expansion,
+    variables: &mut Variables,
+) -> Result<Option<Vec<Bytes>>> {
     let mut shell = Shell::new(RUNSCRIPT, arguments(action), Powers::All, TIME_LIMIT);
     let text = shell.read_script(Path::new(RUNSCRIPT)).unwrap_or_default();
     if !text.split(|&byte| byte == b'\n').nth(1).is_some_and(|line| line.starts_with(b"OCI_ENTRYPOINT=")) {
         return Ok(None);
+    }
+    if expansion != Expansion::Shell {
+        let has = |part: &str| memchr::memmem::find(&text, part.as_bytes()).is_some();
+        if has(NO_EVAL) {
+            // Not exported, or a Singularity inside the job would take it for its own setting.
+            shell.set(NO_EVAL, b"1");
+        } else if has(r#"\"$arg\""#) {
+            // The script of a Singularity before 3.10 always evaluates its arguments, in double quotes.
+            let protect = |argument: &Bytes| backslashed(argument, |byte| b"\"\\$`".contains(&byte));
+            shell.set_arguments(arguments(action).iter().map(protect).collect());
+        }
     }
     let is_seen = |name: &[u8]| is_name(name) && name != b"IFS";
     for (name, value) in variables.iter().filter(|(name, _)| is_seen(name)) {

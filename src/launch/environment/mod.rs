@@ -2,6 +2,7 @@
 
 mod action;
 mod program;
+mod python;
 mod scripts;
 
 use anyhow::Result;
@@ -19,9 +20,13 @@ pub fn evaluate(environment: &Environment) -> Result<Command> {
     action::require_app(app)?;
     let Ending { mut variables, replacement } = scripts::run(environment)?;
     environment.finish(&mut variables);
+    if let Some(packages) = &environment.user_packages {
+        let command = environment.action.command().first().map_or(&[][..], |name| name.as_encoded_bytes());
+        python::separate(packages, command, &mut variables);
+    }
     let arguments = match replacement {
         Some(arguments) => arguments,
-        None => action::command(&environment.action, app, &mut variables)?,
+        None => action::command(&environment.action, app, environment.request.expansion, &mut variables)?,
     };
     Ok(Command { arguments, variables })
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use super::{DEFAULT_PATH, action};
 use crate::plan::environment::{Environment, LIBRARIES, Variables, append_missing};
 use crate::report::{self, message};
-use crate::request::overrides::TIME_LIMIT;
+use crate::request::overrides::{Expansion, TIME_LIMIT, replace_own_name};
 use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
 
 const FOLDER: &str = "/.singularity.d/env";
@@ -107,8 +107,10 @@ fn source(shell: &mut Shell, script: &Path) -> Result<(), Stop> {
         return Ok(());
     }
     report::debug(format_args!("sourcing {}", script.display()));
+    let is_from_docker = FROM_DOCKER.iter().any(|name| script.ends_with(name));
+    let run = if is_from_docker { Shell::source_defaults } else { Shell::source };
     match shell.read_script(script) {
-        Ok(text) => shell.source(script, &text).map(drop).inspect_err(|stop| {
+        Ok(text) => run(shell, script, &text).map(drop).inspect_err(|stop| {
             if let Stop::Exit(status @ 1..) = stop {
                 report::error(format_args!("{} ended the launch with status {status}", script.display()));
             }
@@ -134,10 +136,12 @@ fn apply_overrides(shell: &mut Shell, environment: &Environment) -> Result<PathO
     let (mut paths, mut values) = (PathOverrides::default(), Vec::new());
     for (name, given) in environment.request.overrides.iter().filter(|(name, _)| is_name(name)) {
         let name = String::from_utf8_lossy(name);
-        let expanded = if environment.request.no_eval {
-            Some(given.value.clone())
-        } else {
-            shell.expand(&given.origin, &given.value)?
+        let expanded = match given.expansion {
+            Expansion::None => Some(given.value.clone()),
+            Expansion::OwnName => {
+                Some(replace_own_name(name.as_bytes(), &given.value, shell.get(&name).unwrap_or_default()))
+            }
+            Expansion::Shell => shell.expand(&given.origin, &given.value)?,
         };
         let mut value = expanded.unwrap_or_else(|| {
             report::warning(

@@ -14,12 +14,13 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use self::records::Record;
 use super::init::Init;
-use super::{Held, environment, namespace, supervisor};
+use super::{Held, capabilities, environment, supervisor};
 use crate::host::process::Identity;
 use crate::launch::overlay::Writers;
 use crate::plan::environment::Environment;
 use crate::plan::{Plan, StartDirectory};
 use crate::report::{self, LAUNCH_FAILED};
+use crate::request::capabilities::Mask;
 use crate::request::settings::Settings;
 use crate::sys::process;
 
@@ -73,7 +74,7 @@ impl Background {
 }
 
 /// Runs a command in an instance's namespaces.
-pub fn join(record: &Record, environment: &Environment, start: &StartDirectory) -> Result<Infallible> {
+pub fn join(record: &Record, environment: &Environment, start: &StartDirectory, kept: Mask) -> Result<Infallible> {
     let context = || format!("cannot join the instance {}", record.name);
     let kinds = [
         ("user", CloneFlags::CLONE_NEWUSER),
@@ -95,7 +96,7 @@ pub fn join(record: &Record, environment: &Environment, start: &StartDirectory) 
         setns(theirs, flag).with_context(context)?;
     }
     let init = supervisor::fork(true, Writers::default())?;
-    namespace::drop_privileges(record.is_fakeroot)?;
+    capabilities::drop_privileges(kept)?;
     super::enter_start_directory(start)?;
     init.map_or(Ok(()), Init::fork_command)?;
     Err(environment::evaluate(environment)?.find()?.exec())

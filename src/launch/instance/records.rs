@@ -14,6 +14,8 @@ use crate::host::allocation::Variables;
 use crate::host::process::Identity;
 use crate::plan::environment::{Container, HostVariables};
 use crate::report::message;
+use crate::request::capabilities::{Capabilities, Mask};
+use crate::request::launch::Request;
 use crate::request::settings::folders;
 
 const VERSION: u32 = 1;
@@ -27,7 +29,7 @@ pub struct Record {
     pub init: Identity,
     pub is_ready: bool,
     boot: String,
-    pub is_fakeroot: bool,
+    is_fakeroot: bool,
     pub is_contained: bool,
     pub image: OsString,
     home: OsString,
@@ -37,10 +39,14 @@ pub struct Record {
     kept: Vec<String>,
     has_libraries: bool,
     path: Vec<OsString>,
+    // The record of an instance that an earlier release started lacks the rest.
+    capabilities: Option<Mask>,
+    python_base: Option<OsString>,
+    fixed: Option<Vec<(String, String)>>,
 }
 
 impl Record {
-    pub fn new(container: &Container, is_fakeroot: bool, is_contained: bool) -> Result<Record> {
+    pub fn new(container: &Container, request: &Request) -> Result<Record> {
         let plain = |paths: &[PathBuf]| paths.iter().map(OsString::from).collect();
         Ok(Record {
             version: VERSION,
@@ -48,8 +54,8 @@ impl Record {
             init: Identity::of(Pid::this()).context("cannot read /proc")?,
             is_ready: false,
             boot: boot_id(),
-            is_fakeroot,
-            is_contained,
+            is_fakeroot: request.isolation.is_fakeroot,
+            is_contained: request.files.is_contained,
             image: container.image.clone().into(),
             home: container.home.clone().into(),
             binds: plain(&container.binds),
@@ -58,7 +64,24 @@ impl Record {
             kept: container.host.kept.clone(),
             has_libraries: container.host.has_libraries,
             path: plain(&container.host.path),
+            capabilities: Some(request.isolation.kept_capabilities()),
+            python_base: container.python_base.clone().map(OsString::from),
+            fixed: Some(request.fixed_at_start()),
         })
+    }
+
+    /// A launch that joins keeps those of the instance, less the ones that it drops.
+    pub fn capabilities_for(&self, joiner: &Request) -> Mask {
+        let own = self.capabilities.unwrap_or(Capabilities::default().kept(self.is_fakeroot));
+        own & !joiner.isolation.capabilities.dropped
+    }
+
+    /// The flags of a launch that joins which only the start could have followed, and did not have.
+    pub fn missed_flags(&self, joiner: &Request) -> Vec<String> {
+        let is_missed = |wanted: &(String, String)| self.fixed.as_ref().is_some_and(|fixed| !fixed.contains(wanted));
+        let mut flags: Vec<String> = joiner.fixed_at_start().into_iter().filter(is_missed).map(|it| it.0).collect();
+        flags.dedup();
+        flags
     }
 
     /// The container as a launch that joins it has it. That launch's own GPU allocation beats the instance's.
@@ -71,6 +94,7 @@ impl Record {
             home: self.home.clone().into(),
             binds: paths(&self.binds),
             instance: Some(self.name.clone()),
+            python_base: self.python_base.clone().map(PathBuf::from),
             host: HostVariables {
                 pinned: pinned.collect(),
                 defaults: self.defaults.clone(),

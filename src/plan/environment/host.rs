@@ -3,17 +3,12 @@
 use std::os::unix::ffi::OsStrExt;
 
 use super::{Container, Variables};
-use crate::request::overrides::PREFIXES as OVERRIDE_PREFIXES;
-use crate::request::variables::PREFIXES;
+use crate::request::overrides::{Expansion, is_host_only};
 use crate::request::{Action, EnvironmentRequest};
 
-/// The first three describe the host, and the others are secrets.
-const NEVER_FORWARDED: [&str; 5] = ["HOME", "PATH", "LD_LIBRARY_PATH", "DOCKER_USERNAME", "DOCKER_PASSWORD"];
 const PROXIES: [&str; 5] = ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"];
 
 pub fn forwarded(mut variables: Variables, is_clean: bool, kept: &[String]) -> Variables {
-    let is_ours =
-        |name: &[u8]| PREFIXES.iter().chain(&OVERRIDE_PREFIXES).any(|prefix| name.starts_with(prefix.as_bytes()));
     let survives_cleaning = |name: &[u8]| {
         name == b"TERM"
             || PROXIES.iter().any(|proxy| name == proxy.as_bytes() || name == proxy.to_uppercase().as_bytes())
@@ -22,11 +17,7 @@ pub fn forwarded(mut variables: Variables, is_clean: bool, kept: &[String]) -> V
             })
     };
     let path = variables.remove(&b"PATH"[..]).unwrap_or_default();
-    variables.retain(|name, _| {
-        !is_ours(name)
-            && !NEVER_FORWARDED.iter().any(|never| never.as_bytes() == name)
-            && (!is_clean || survives_cleaning(name))
-    });
+    variables.retain(|name, _| !is_host_only(name) && (!is_clean || survives_cleaning(name)));
     if is_clean {
         variables.entry(b"LANG".into()).or_insert(b"C".into());
     } else {
@@ -45,7 +36,7 @@ pub fn runtime_variables(request: &EnvironmentRequest, action: &Action, containe
         ("NAME", Some(container.image.file_name().unwrap_or_default().as_bytes())),
         ("BIND", Some(&binds[..])),
         ("ENVIRONMENT", Some(&b"/.singularity.d/env/91-environment.sh"[..])),
-        ("NO_EVAL", request.no_eval.then_some(&b"1"[..])),
+        ("NO_EVAL", (request.expansion == Expansion::None).then_some(&b"1"[..])),
         ("INSTANCE", container.instance.as_ref().map(String::as_bytes)),
         ("SHELL", shell.map(|shell| shell.as_os_str().as_bytes())),
         ("APPNAME", request.app.as_ref().map(String::as_bytes)),

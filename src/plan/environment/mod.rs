@@ -1,13 +1,15 @@
 //! The command's variables, as far as they are known before the image's scripts have run, and who beats whom.
 
 mod host;
+pub mod python;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use crate::host::allocation;
+use self::python::{USER_BASE, UserPackages};
+use crate::host::allocation::{self, LocalRank};
 use crate::report::printable;
 use crate::request::launch::Request;
 use crate::request::{Action, EnvironmentRequest};
@@ -40,6 +42,8 @@ pub struct Container {
     /// The targets of the user's binds.
     pub binds: Vec<PathBuf>,
     pub instance: Option<String>,
+    /// See [`python::user_base`].
+    pub python_base: Option<PathBuf>,
     pub host: HostVariables,
 }
 
@@ -50,17 +54,24 @@ pub struct Environment {
     pub container: Container,
     /// The host's variables that go in, and those by which the runtime describes itself. Scripts see hardly any.
     pub inherited: Variables,
+    pub user_packages: Option<UserPackages>,
 }
 
 impl Environment {
     pub fn new(request: &Request, host: &allocation::Variables, container: Container) -> Environment {
-        let (action, request) = (request.action.clone(), request.environment.clone());
+        let (action, mut request) = (request.action.clone(), request.environment.clone());
+        // `--env 'CUDA_*'` asks for what the host has, and not to undo `--gpus`.
+        let is_pinned = |name: &Bytes| container.host.pinned.iter().any(|(pinned, _)| pinned.as_bytes() == name);
+        request.overrides.retain(|name, given| !(given.is_from_host && is_pinned(name)));
+        let own = container.python_base.as_ref().filter(|_| request.hides_user_packages);
+        let is_first = LocalRank::read(host, std::iter::empty()).index == 0;
+        let user_packages = own.and_then(|own| UserPackages::new(&container.home, own, &request.overrides, is_first));
         let host: Variables =
             host.iter().map(|(name, value)| (name.as_bytes().into(), value.as_bytes().into())).collect();
         let mut inherited = host::forwarded(host, request.is_clean, &container.host.kept);
         inherited.extend(host::runtime_variables(&request, &action, &container));
         inherited.retain(|name, _| !request.overrides.contains_key(name));
-        Environment { action, request, container, inherited }
+        Environment { action, request, container, inherited, user_packages }
     }
 
     /// Lines for `--dry-run`: each variable that gpurun sets, and why.
@@ -82,6 +93,10 @@ impl Environment {
                 .iter()
                 .map(|(name, value)| set(name.as_bytes(), value.as_bytes(), "unless it is set already")),
         );
+        if let Some(packages) = &self.user_packages {
+            let why = "for this image's packages, unless it names a folder outside ~/.local";
+            lines.push(set(USER_BASE.as_bytes(), packages.own.as_os_str().as_bytes(), why));
+        }
         lines.extend(self.pinned().map(|(name, value)| match value {
             Some(value) => set(name, value, "from this node and job; the image cannot change it"),
             None => format!("{} is unset  (as in this job; the image cannot change it)", String::from_utf8_lossy(name)),
@@ -98,11 +113,9 @@ impl Environment {
                 .iter()
                 .map(|path| set(b"PATH", &[b"$PATH:", path.as_os_str().as_bytes()].concat(), "the host's tools")),
         );
-        lines.extend(
-            self.request.overrides.iter().map(|(name, given)| {
-                set(name, if is_secret(name) { b"(hidden)" } else { &given.value }, &given.origin)
-            }),
-        );
+        lines.extend(self.request.overrides.iter().map(|(name, given)| {
+            set(name, if is_secret(name) || given.is_from_host { b"(hidden)" } else { &given.value }, &given.origin)
+        }));
         lines.iter().map(printable).collect()
     }
 

@@ -2,6 +2,7 @@
 
 mod gpus;
 mod mounts;
+mod origins;
 mod variables;
 
 use std::ffi::OsStr;
@@ -20,7 +21,8 @@ use crate::host::{Account, Files, Node};
 use crate::image::Image;
 use crate::report::{Message, message};
 use crate::request::launch::Request;
-use crate::request::options::{Given, Options};
+use crate::request::options::{Configured, Defaults, Given, Options};
+use crate::request::settings::singularity_conf::SingularityConf;
 use crate::request::{Action, Persona, flags};
 
 /// `/link` leads to `/data`.
@@ -69,27 +71,53 @@ fn node(variables: &str) -> Node {
     }
 }
 
-/// From `--switch --flag=value`.
-fn request(persona: Persona, words: &str) -> Request {
+fn given(words: &str) -> Given {
     let mut given = Given::new();
     for word in words.split_whitespace() {
         let (name, value) = word[2..].split_once('=').unwrap_or((&word[2..], "true"));
         given.entry(flags::all().find(|flag| flag.name == name).unwrap().name).or_default().push(value.into());
     }
-    let options = Options::merge(given, Given::new()).unwrap();
-    Request::resolve(persona, "image".into(), Action::Exec(vec!["true".into()]), &options, Default::default()).unwrap()
+    given
+}
+
+/// From `--switch --flag=value`. Before it may stand the site's and the user's `options`, each ended by a `|`.
+fn try_request(persona: Persona, words: &str, singularity_conf: &str) -> Result<Request> {
+    let mut origins: Vec<Given> = words.split('|').map(given).collect();
+    let typed = origins.pop().unwrap();
+    let files = origins.into_iter().map(|given| Configured::new("config.toml".into(), given, Default::default()));
+    let singularity_conf = SingularityConf::parse("a.conf".as_ref(), singularity_conf.as_bytes())?;
+    let options = Options::merge(typed, Defaults { files: files.collect::<Result<_>>()?, singularity_conf })?;
+    Request::resolve(persona, "image".into(), Action::Exec(vec!["true".into()]), &options, Default::default())
+}
+
+fn request(persona: Persona, words: &str) -> Request {
+    try_request(persona, words, "").unwrap()
 }
 
 /// For an image that has `/etc`, `/opt`, `/home/me` and a link from `/srv` to `/opt`.
 fn try_plan(words: &str, node: &Node, gpus: Option<&Gpus>, check: &Decision) -> Result<Plan> {
+    plan_request(&request(Persona::Gpurun, words), &[], node, gpus, check)
+}
+
+/// `links` are further ones, each with where it leads.
+fn plan_request(
+    request: &Request,
+    links: &[(&str, &str)],
+    node: &Node,
+    gpus: Option<&Gpus>,
+    check: &Decision,
+) -> Result<Plan> {
     let root = tempfile::tempdir().unwrap();
-    for folder in ["etc", "opt", "home/me"] {
+    for folder in ["etc", "opt", "var", "home/me"] {
         std::fs::create_dir_all(root.path().join(folder)).unwrap();
     }
-    std::os::unix::fs::symlink("/opt", root.path().join("srv")).unwrap();
+    for (name, destination) in [("srv", "/opt")].iter().chain(links) {
+        std::os::unix::fs::symlink(destination, root.path().join(name)).unwrap();
+    }
     let image = Image::open(root.path()).unwrap();
-    let images = Images { image, embedded: Vec::new(), overlays: Vec::new(), data: Vec::new() };
-    Plan::new(&request(Persona::Gpurun, words), &images, node, gpus, check)
+    let images =
+        Images { image, name: Some("image-1".into()), embedded: Vec::new(), overlays: Vec::new(), data: Vec::new() };
+    Plan::new(request, &images, node, gpus, check)
 }
 
 fn plan(words: &str, node: &Node) -> Plan {

@@ -6,7 +6,7 @@ use crate::plan::mount::{Access, Source};
 use crate::request::bind::Bind;
 
 /// Each target, with its source where that is not the same path on the host. `/dev` and `/etc` have their own test.
-fn listed(plan: &Plan, is_wanted: impl Fn(&Path) -> bool) -> String {
+pub fn listed(plan: &Plan, is_wanted: impl Fn(&Path) -> bool) -> String {
     let describe = |mount: &crate::plan::mount::Mount| {
         let source = match &mount.source {
             Source::Host { path, access } => {
@@ -23,7 +23,7 @@ fn listed(plan: &Plan, is_wanted: impl Fn(&Path) -> bool) -> String {
     plan.mounts.iter().filter(|mount| is_wanted(&mount.target)).map(describe).collect::<Vec<_>>().join(" ")
 }
 
-fn folders(plan: &Plan) -> String {
+pub fn folders(plan: &Plan) -> String {
     listed(plan, |target| !["/dev", "/etc", "/proc", "/sys"].iter().any(|system| target.starts_with(system)))
 }
 
@@ -94,6 +94,38 @@ fn the_configurations_binds_give_way_to_flags_and_may_be_missing() {
         let plan = plan(words, &node);
         assert_eq!(listed(&plan, |target| target == Path::new("/site")), expected, "{words}");
         assert_eq!(notices(&plan).contains("a bind in site.toml is skipped"), words != "--contain", "{words}");
+    }
+}
+
+#[test]
+fn no_default_mount_hides_a_configured_bind() {
+    let cases = [
+        ("/data:/tmp", "", "/var/tmp /home/me /tmp=/data /project"),
+        ("/data:/home/me/d", "", "/tmp /var/tmp /home/me /home/me/d=/data /project"),
+        ("/data:/home", "", "/tmp /var/tmp /home=/data /home/me /project"),
+        ("/data:/home/me", "--home=/work:/home/me", "/tmp /var/tmp /home/me=/work /project"),
+        ("/data:/tmp", "--bind=/work:/tmp", "/var/tmp /home/me /project /tmp=/work"),
+        ("/home/me/code::ro", "", "/tmp /var/tmp /home/me /home/me/code:ro /project"),
+    ];
+    for (list, words, expected) in cases {
+        let binds = Bind::parse_list(list.as_ref()).unwrap().into_iter().map(|bind| (bind, "site.toml".into()));
+        assert_eq!(folders(&plan(words, &Node { binds: binds.collect(), ..node("") })), expected, "{list} {words}");
+    }
+}
+
+#[test]
+fn where_the_image_links_its_temporary_folders_the_hosts_tmp_wins() {
+    let cases: [(&[(&str, &str)], &str); 5] = [
+        (&[("var/tmp", "../tmp")], "/tmp"),
+        (&[("tmp", "/var/tmp")], "/tmp"),
+        (&[("tmp", "var/tmp/inner")], "/tmp"),
+        (&[("tmp", "/opt"), ("var/tmp", "/srv")], "/tmp"),
+        (&[("tmp", "/opt")], "/tmp /var/tmp"),
+    ];
+    for (links, expected) in cases {
+        let request = request(Persona::Gpurun, "--no-mount=cwd");
+        let plan = plan_request(&request, links, &node(""), None, &Decision::default()).unwrap();
+        assert_eq!(listed(&plan, |target| target.ends_with("tmp")), expected, "{links:?}");
     }
 }
 

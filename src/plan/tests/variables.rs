@@ -13,6 +13,9 @@ fn value(plan: &Plan, image: &str, name: &str) -> Option<String> {
     );
     variables.extend(environment.request.overrides.iter().map(|(name, given)| (name.clone(), given.value.clone())));
     environment.finish(&mut variables);
+    if let Some(packages) = &environment.user_packages {
+        packages.redirect(&mut variables);
+    }
     variables.remove(name.as_bytes()).map(|value| String::from_utf8(value).unwrap())
 }
 
@@ -72,6 +75,47 @@ fn the_hosts_libraries_come_first_unless_the_user_empties_the_path() {
     ];
     for (image, words, expected) in cases {
         assert_eq!(value(&plan(words, &node), image, "LD_LIBRARY_PATH").as_deref(), Some(expected), "{image}, {words}");
+    }
+}
+
+#[test]
+fn python_gets_a_folder_for_the_image_wherever_it_would_read_the_hosts() {
+    let own = Some("/home/me/.local/share/gpurun/python/image-1");
+    let cases = [
+        // The host, the image, the flags, then PYTHONUSERBASE.
+        ("", "", "", own),
+        ("", "", "--cleanenv", own),
+        ("PYTHONUSERBASE=", "", "", own),
+        ("PYTHONUSERBASE=/home/me/.local/cluster", "", "", own),
+        ("", "PYTHONUSERBASE=/home/me/.local/", "", own),
+        ("", "", "--contain --workdir=/work", own),
+        ("", "", "--no-home --bind=/data:/home", own),
+        ("", "", "--home=/data:/h", Some("/h/.local/share/gpurun/python/image-1")),
+        ("", "", "--fakeroot", Some("/root/.local/share/gpurun/python/image-1")),
+        ("PYTHONUSERBASE=/project/p", "", "", Some("/project/p")),
+        ("", "PYTHONUSERBASE=/opt/p", "", Some("/opt/p")),
+        ("", "", "--env=PYTHONUSERBASE=/home/me/.local", Some("/home/me/.local")),
+        ("", "", "--bind=/data:/home/me/.local", None),
+        ("", "", "--contain", None),
+        ("", "", "--no-home", None),
+        ("", "", "--fakeroot --no-mount=home,cwd", None),
+    ];
+    for (host, image, words, expected) in cases {
+        let plan = plan(words, &node(host));
+        assert_eq!(value(&plan, image, "PYTHONUSERBASE").as_deref(), expected, "{host}, {image}, {words}");
+    }
+    let request = request(Persona::Singularity, "");
+    let plan = plan_request(&request, &[], &node(""), None, &Decision::default()).unwrap();
+    assert_eq!(value(&plan, "", "PYTHONUSERBASE"), None);
+}
+
+#[test]
+fn the_hosts_pythonpath_does_not_lead_back_there() {
+    let path = "/a:/home/me/.local/lib/python3.9/site-packages:lib";
+    let node = node(&format!("PYTHONPATH={path}"));
+    let cases = [("", "/a:lib"), (&format!("--env=PYTHONPATH={path}"), path), ("--env=PYTHONUSERBASE=", path)];
+    for (words, expected) in cases {
+        assert_eq!(value(&plan(words, &node), "", "PYTHONPATH").as_deref(), Some(expected), "{words}");
     }
 }
 

@@ -1,12 +1,15 @@
-//! The folders that variables name.
+//! The folders that variables and the configuration name.
 
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Once};
+use std::sync::{LazyLock, Once, OnceLock};
 
 use nix::unistd::{User, geteuid};
 
 use crate::report;
 use crate::request::variables;
+
+/// The configuration's `cache-dir`. Like the variable that it stands behind, it holds for the whole process.
+pub(super) static CONFIGURED_CACHE: OnceLock<PathBuf> = OnceLock::new();
 
 /// `$HOME`, or else the account's home: Nextflow starts the runtime with an empty environment.
 pub fn home() -> Option<PathBuf> {
@@ -27,7 +30,8 @@ pub(super) fn chosen(name: &str) -> Option<PathBuf> {
 
 /// The folder in which the user wants caches.
 pub fn cache_home() -> Option<PathBuf> {
-    CHOSEN_CACHE.clone().or_else(|| absolute_variable("XDG_CACHE_HOME")).or_else(|| Some(home()?.join(".cache")))
+    let chosen = CHOSEN_CACHE.as_ref().or(CONFIGURED_CACHE.get());
+    chosen.cloned().or_else(|| absolute_variable("XDG_CACHE_HOME")).or_else(|| Some(home()?.join(".cache")))
 }
 
 /// Schedulers and login scripts leave these variables naming a folder that this node lacks, which is passed over.

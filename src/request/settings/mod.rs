@@ -4,7 +4,7 @@ pub mod folders;
 pub mod gpu;
 pub mod registries_conf;
 pub mod registry;
-mod singularity_conf;
+pub mod singularity_conf;
 pub mod speed;
 
 use std::path::{Path, PathBuf};
@@ -13,14 +13,19 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::FetchRequest;
+use self::singularity_conf::SingularityConf;
 use super::bind::Bind;
+use super::{FetchRequest, template, variables};
 use crate::format::text;
 use crate::report::{Message, message};
 
 const VERSION: i64 = 1;
 
-/// The user's file laid over the site's, key by key. `binds` and `options` add up.
+/// The keys that hold one path.
+const PATHS: [&[&str]; 5] =
+    [&["cache-dir"], &["build-dir"], &["singularity-conf"], &["gpu", "driver-root"], &["speed", "node-cache"]];
+
+/// The user's file laid over the site's, key by key. Lists add up.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
@@ -28,8 +33,12 @@ pub struct Settings {
     /// Binds for every launch, written as for `--bind`.
     binds: Vec<String>,
     /// Flags for every launch. The command line and the variables beat them.
-    pub options: Vec<String>,
-    /// The `apptainer.conf` to take `bind path` lines from, in place of the usual ones. Empty means none.
+    options: Vec<String>,
+    /// The cache is the folder `gpurun` in it.
+    cache_dir: Option<PathBuf>,
+    /// Where `build` unpacks an image.
+    build_dir: Option<PathBuf>,
+    /// The `apptainer.conf` to follow, in place of the usual ones. Empty means none.
     singularity_conf: Option<PathBuf>,
     pub gpu: gpu::GpuSettings,
     pub hooks: gpu::HookSettings,
@@ -47,6 +56,18 @@ pub struct Settings {
     /// The configured binds, each with the file that asks for it.
     #[serde(skip)]
     pub default_binds: Vec<(Bind, PathBuf)>,
+    /// What each file says about flags, the site's first.
+    #[serde(skip)]
+    pub file_options: Vec<FileOptions>,
+    #[serde(skip)]
+    pub singularity: SingularityConf,
+}
+
+#[derive(Clone, Debug)]
+pub struct FileOptions {
+    pub file: PathBuf,
+    pub words: Vec<String>,
+    pub hooks: gpu::HookSettings,
 }
 
 impl Settings {
@@ -57,6 +78,11 @@ impl Settings {
             settings.speed.stop_learning();
         }
         settings
+    }
+
+    /// `build-dir`, unless `--tmpdir` or its variable names another folder.
+    pub fn build_folder(&self, fetch: &FetchRequest) -> Option<&Path> {
+        self.build_dir.as_deref().filter(|_| fetch.tmpdir.is_none() && variables::find("TMPDIR").is_none())
     }
 
     pub fn after_failure(error: &anyhow::Error) -> Settings {
@@ -76,29 +102,60 @@ impl Settings {
         let usual = folders.iter().skip(chosen_toml.iter().len()).map(|folder| folder.join("config.toml"));
         let mut files: Vec<PathBuf> = chosen_toml.into_iter().chain(usual.filter(|file| file.exists())).collect();
 
-        let mut merged = toml::Table::new();
-        let (mut default_binds, mut options) = (Vec::new(), Vec::new());
+        let (mut merged, mut hooks) = (toml::Table::new(), gpu::HookSettings::default());
+        let (mut default_binds, mut file_options) = (Vec::new(), Vec::new());
         for file in &files {
-            let (table, alone) = parse(&text::read(file)?).with_context(|| format!("in {}", file.display()))?;
-            for list in &alone.binds {
-                let binds = Bind::parse_list(list.as_ref()).with_context(|| format!("in {}", file.display()))?;
-                default_binds.extend(binds.into_iter().map(|bind| (bind, file.clone())));
-            }
-            options.extend(alone.options);
+            let place = || format!("in {}", file.display());
+            let (mut table, alone) = parse(&text::read(file)?).with_context(place)?;
+            expand_paths(&mut table).with_context(place)?;
+            let binds = alone.binds.iter().map(|list| Bind::parse_list(template::expand_binds(list)?.as_ref()));
+            let binds = binds.collect::<Result<Vec<_>>>().with_context(place)?.concat();
+            add_binds(&mut default_binds, binds.into_iter().map(|bind| (bind, file.clone())).collect());
+            hooks.add(&alone.hooks);
+            file_options.push(FileOptions { file: file.clone(), words: alone.options, hooks: alone.hooks });
             lay_over(&mut merged, table);
         }
         let settings = if merged.is_empty() { Ok(Settings::default()) } else { merged.try_into() };
-        let settings = settings.context("the site's and the user's configuration disagree")?;
+        let mut settings = settings.context("the site's and the user's configuration disagree")?;
 
         if let Some(file) = singularity_conf::find(chosen_conf.or(settings.singularity_conf.clone())) {
-            let inherited = singularity_conf::read_binds(&file)?.into_iter().map(|bind| (bind, file.clone()));
-            default_binds.splice(0..0, inherited);
+            settings.singularity = SingularityConf::read(&file)?;
+            let inherited = settings.singularity.binds.iter().map(|bind| (bind.clone(), file.clone())).collect();
+            let own = std::mem::replace(&mut default_binds, inherited);
+            add_binds(&mut default_binds, own);
             files.push(file);
         }
         LazyLock::force(&folders::CHOSEN_CACHE);
+        if let Some(folder) = &settings.cache_dir {
+            folders::CONFIGURED_CACHE.get_or_init(|| folder.clone());
+        }
         let speed = settings.speed.with_variables()?;
-        Ok(Settings { folders, files, default_binds, options, speed, ..settings })
+        Ok(Settings { folders, files, default_binds, file_options, hooks, speed, ..settings })
     }
+}
+
+fn add_binds(binds: &mut Vec<(Bind, PathBuf)>, stronger: Vec<(Bind, PathBuf)>) {
+    binds.retain(|(weaker, _)| stronger.iter().all(|(bind, _)| bind.target() != weaker.target()));
+    binds.extend(stronger);
+}
+
+/// A key whose variable is unset is as good as absent.
+fn expand_paths(top: &mut toml::Table) -> Result<()> {
+    for keys in PATHS {
+        let Some((&key, tables)) = keys.split_last() else { continue };
+        let table = tables.iter().try_fold(&mut *top, |table, &name| table.get_mut(name)?.as_table_mut());
+        if let Some(table) = table
+            && let Some(toml::Value::String(written)) = table.remove(key)
+            && let Some(path) = template::expand_path(&written)?
+        {
+            ensure!(
+                path.starts_with('/') || !key.ends_with("-dir"),
+                message!("{key} = {written:?} is not an absolute path").hint("start it with / or ${HOME}")
+            );
+            table.insert(key.into(), path.into());
+        }
+    }
+    Ok(())
 }
 
 fn configuration_folders() -> Vec<PathBuf> {
@@ -116,10 +173,12 @@ fn parse(text: &str) -> Result<(toml::Table, Settings)> {
     Ok((table, text::parse_toml(text).map_err(explain)?))
 }
 
+/// In a list the upper items come first, so a user's mirrors are tried before the site's.
 fn lay_over(lower: &mut toml::Table, upper: toml::Table) {
     for (key, value) in upper {
         match (lower.get_mut(&key), value) {
             (Some(toml::Value::Table(lower)), toml::Value::Table(upper)) => lay_over(lower, upper),
+            (Some(toml::Value::Array(lower)), toml::Value::Array(upper)) => drop(lower.splice(..0, upper)),
             (_, value) => drop(lower.insert(key, value)),
         }
     }

@@ -65,6 +65,11 @@ impl Shell {
             found = self.look_up(&name, subscript.as_deref())?;
         }
         if let Operation::Fallback { kind, includes_empty, word } = &parameter.operation {
+            // `HOSTNAME=${HOSTNAME:-a}` asks whether anybody has set it, and bash's own value is no answer.
+            let sets_default = *kind == b'=' || (*kind == b'-' && self.assigned.as_ref() == Some(&name));
+            if sets_default && self.has_only_built_in(&name) {
+                found.items.clear();
+            }
             let is_missing =
                 found.items.is_empty() || (*includes_empty && matches!(&found.items[..], [only] if only.is_empty()));
             match (kind, is_missing) {

@@ -62,6 +62,24 @@ impl<'a> Parser<'a> {
         Ok((!list.is_empty()).then_some(list))
     }
 
+    /// The number and the text of the line on which the next command starts.
+    pub fn upcoming_line(&mut self) -> Parsed<(usize, &'a [u8])> {
+        self.skip_lines()?;
+        let rest = self.rest();
+        Ok((self.line(), &rest[..memchr::memchr(b'\n', rest).unwrap_or(rest.len())]))
+    }
+
+    /// Passes over a part of that line.
+    pub fn skip(&mut self, length: usize) {
+        self.take(length);
+    }
+
+    /// What follows the first word of `text`, if that word is whole.
+    pub fn after_first_word(text: &[u8]) -> Option<&[u8]> {
+        let mut parser = Parser::new(text, 1);
+        parser.word(Context::Assignment).ok().map(|_| parser.rest())
+    }
+
     /// Roughly the bytes that the last line takes.
     pub fn size(&self) -> usize {
         self.items * SYNTAX_ITEM_BYTES

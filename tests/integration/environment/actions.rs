@@ -17,7 +17,7 @@ fn bash_syntax_and_dockers_runscript_need_no_shell_in_the_image() {
         "root/.singularity.d/runscript",
         "#!/bin/sh\nOCI_ENTRYPOINT=/echo\neval \"set $OCI_ENTRYPOINT $*\"\nexec \"$@\"\n",
     );
-    scratch.gpurun(["run", "root", "$WORD"]).run().prints("B\n");
+    scratch.gpurun(["run", "--eval", "root", "$WORD"]).run().prints("B\n");
 }
 
 #[test]

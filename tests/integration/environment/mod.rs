@@ -3,6 +3,7 @@
 mod actions;
 mod language;
 mod limits;
+mod python;
 mod variables;
 
 use crate::support::*;

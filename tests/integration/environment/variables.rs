@@ -44,10 +44,105 @@ fn overrides_apply_whichever_standard_scripts_the_image_lacks_and_later_scripts_
     scratch.bash(line).run().prints("A=<user>\nZ=<late>\nOLD unset\n/pre\n");
 }
 
+/// Each would be changed by a shell.
+const AWKWARD: [&str; 8] =
+    ["pa$sword", r#"{"a": 1, "b=": "c"}"#, "$(echo ran) `echo ran`", r"a\\b\$c\", "it's \"", "x=1,y=2", "a\n b", ""];
+
+#[test]
+fn values_arrive_as_typed_by_every_way() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let script = r#"printf 'C=%q\nexport D\n' "$1" >f
+        D=$1 E=$1 F_1=$1 GPURUNENV_B=$1 gpurun -e --env "A=$1" --env-file f --env E --env 'F_*' $IMG/plain.sif show A B C D E F_1
+        E=$1 singularity exec -e --env E $IMG/plain.sif show E"#;
+    for value in AWKWARD {
+        let expected = ["A", "B", "C", "D", "E", "F_1", "E"].map(|name| format!("{name}=<{value}>\n"));
+        scratch.bash(script).arg(value).run().prints(expected.concat()).stderr_is("");
+    }
+}
+
+#[test]
+fn a_variables_own_name_stands_for_the_images_value() {
+    require!(Fixtures);
+    let script = r#"echo "LD_LIBRARY_PATH='/x:\$LD_LIBRARY_PATH'" >f
+        for flag in "" --eval --no-eval; do
+            DEF_VAR=host gpurun $flag --env 'DEF_VAR=$DEF_VAR ${DEF_VAR}s' --env 'B=$DEF_VAR' $IMG/def.sif show DEF_VAR B
+        done
+        gpurun --env-file f $IMG/def.sif sh -c 'echo ${LD_LIBRARY_PATH%%:/.sing*}'"#;
+    Scratch::new().bash(script).run().prints(
+        "DEF_VAR=<from-def from-defs>\nB=<$DEF_VAR>\nDEF_VAR=<from-def from-defs>\nB=<from-def>\n\
+        DEF_VAR=<$DEF_VAR ${DEF_VAR}s>\nB=<$DEF_VAR>\n/x:/opt/def/lib\n",
+    );
+}
+
+#[test]
+fn a_named_host_variable_beats_the_image_but_a_prefix_passes_no_secret() {
+    require!(Fixtures);
+    let script = "export DEF_VAR=host DOCKER_PASSWORD=secret DOCKER_HOST=h
+        gpurun -e --env DEF_VAR,ABSENT --env 'DOCKER_*' $IMG/def.sif show DEF_VAR ABSENT DOCKER_HOST DOCKER_PASSWORD";
+    Scratch::new().bash(script).run().prints("DEF_VAR=<host>\nABSENT unset\nDOCKER_HOST=<h>\nDOCKER_PASSWORD unset\n");
+}
+
+#[test]
+fn passing_the_hosts_variables_does_not_undo_the_choice_of_gpus() {
+    require_node!();
+    let line = "CUDA_VISIBLE_DEVICES=0,1 gpurun -e --gpus 1 --env 'CUDA_*' $IMG/plain.sif show CUDA_VISIBLE_DEVICES";
+    Node::with_gpus(2).run(line).prints("CUDA_VISIBLE_DEVICES=<1>\n");
+}
+
+#[test]
+fn dockers_env_file_gives_its_values_under_every_name_and_line_ending() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let pairs = [("A", "postgres://db/x?a=1&b=2"), ("B", r#"{"$ref": "a\\b"}"#), ("C", "two words"), ("UID", "5")];
+    for (runtime, ending) in [("gpurun", "\n"), ("gpurun --no-eval", "\r"), ("singularity exec", "\r\n")] {
+        scratch.write("f", pairs.map(|(name, value)| format!("{name}={value}{ending}")).concat());
+        let outcome = scratch.bash(format!("{runtime} --env-file f $IMG/plain.sif show A B C UID")).run();
+        outcome.prints(pairs.map(|(name, value)| format!("{name}=<{value}>\n")).concat()).stderr_is("");
+    }
+}
+
+#[test]
+fn the_arguments_of_run_arrive_as_typed_whoever_wrote_the_runscript() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let before_no_eval = r#"#!/bin/sh
+OCI_ENTRYPOINT='"args" "ep"'
+for arg in "$@"; do WORDS="${WORDS} \"$arg\""; done
+eval "set ${OCI_ENTRYPOINT} ${WORDS}"
+exec "$@""#;
+    scratch.busybox_root("old");
+    scratch.write_executable("old/.singularity.d/runscript", before_no_eval);
+    let expected: String = ["ep"].iter().chain(&AWKWARD).map(|word| format!("[{word}]")).collect();
+    for image in ["$IMG/docker.sif", "oci-archive:$IMG/oci.tar", "old"] {
+        scratch.bash(format!("gpurun -q run {image} \"$@\"")).args(AWKWARD).run().prints(format!("{expected}\n"));
+        let script = format!("export A=a; gpurun run --eval {image} '$A'; singularity run {image} '$A'");
+        scratch.bash(script).run().prints("[ep][a]\n[ep][a]\n");
+    }
+    let line = "gpurun run $IMG/docker-cmd.sif show SINGULARITY_NO_EVAL";
+    scratch.bash(line).run().prints("SINGULARITY_NO_EVAL unset\n");
+}
+
+#[test]
+fn an_images_variable_keeps_its_value_where_bash_has_one_of_that_name() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let script = r#"export HOSTNAME="${HOSTNAME:-"a"}"; : ${RANDOM:=b}; export RANDOM SHELLS=${BASH_VERSION:-none}"#;
+    with_script(&scratch, script, "show HOSTNAME RANDOM SHELLS")
+        .prints("HOSTNAME=<a>\nRANDOM=<b>\nSHELLS=<5.1.0(1)-release>\n");
+    let names = ["HOSTNAME", "RANDOM", "UID", "OSTYPE", "LINENO", "IFS"];
+    scratch.write("docker", names.map(|it| format!("[ -n \"${{{it}-}}\" ] || {it}='%'; export {it}\n")).concat());
+    let line = "gpurun -B docker:/.singularity.d/env/10-docker2singularity.sh $IMG/plain.sif env";
+    let outcome = scratch.bash(line).run();
+    for name in names {
+        outcome.stdout_has(format!("\n{name}=%\n"));
+    }
+}
+
 #[test]
 fn an_override_that_is_not_shell_costs_no_other() {
     require!(Fixtures);
-    let line = r#"gpurun --env 'A=`x' --env a.b=1 --env 'B=say "$DEF_VAR" \$X' $IMG/def.sif show A a.b B"#;
+    let line = r#"gpurun --eval --env 'A=`x' --env a.b=1 --env 'B=say "$DEF_VAR" \$X' $IMG/def.sif show A a.b B"#;
     let outcome = Scratch::new().bash(line).run();
     outcome.prints("A=<`x>\na.b=<1>\nB=<say \"from-def\" $X>\n").stderr_has("A is not valid shell");
 }
@@ -56,9 +151,14 @@ fn an_override_that_is_not_shell_costs_no_other() {
 fn an_env_file_sees_the_host_and_yields_only_what_it_assigns() {
     require!(Fixtures);
     let scratch = Scratch::new();
-    scratch.write("f", "\u{feff}A=$H\r\n\r\nexport PASSED\r\nB='$DEF_VAR'\r\nC=$(ls)\r\nD=$(echo d)");
-    let outcome = scratch.bash("H=host PASSED=p gpurun -e --env-file f $IMG/def.sif show A H PASSED B C D").run();
-    outcome.prints("A=<host>\nH unset\nPASSED=<p>\nB=<from-def>\nC=<>\nD=<d>\n").stderr_has("`ls` would be run");
+    scratch.write("f", "\u{feff}A=$H\r\n\r\nexport PASSED\r\nB='$DEF_VAR'\r\nD=$(echo d)");
+    for (runtime, quoted) in [("gpurun", "$DEF_VAR"), ("singularity exec", "from-def")] {
+        let line = format!("H=host PASSED=p {runtime} -e --env-file f $IMG/def.sif show A H PASSED B D");
+        let expected = format!("A=<host>\nH unset\nPASSED=<p>\nB=<{quoted}>\nD=<d>\n");
+        scratch.bash(line).run().prints(expected);
+    }
+    let line = "singularity exec --env-file <(echo 'C=$(ls)') $IMG/plain.sif show C";
+    scratch.bash(line).run().prints("C=<>\n").stderr_has("`ls` would be run");
     scratch.bash("gpurun --env-file <(echo A=piped) $IMG/plain.sif show A").run().prints("A=<piped>\n");
 }
 
@@ -67,10 +167,11 @@ fn a_wrong_env_file_gets_its_line_and_cause() {
     require!(Fixtures);
     let scratch = Scratch::new();
     let cases = [
-        ("A=1\nB=two words\n", "f: line 2: `words` would be run"),
+        ("A=1\nB = 2\n", "f: line 2: `B` would be run"),
+        ("A=1\nB=x;C=y\n", "f: line 2: the value of B needs quotes"),
         ("A=1\n\nB='open\n", "f: line 3: syntax error"),
-        ("A\0=\0x\0", "is not a text file"),
-        ("A=1\rB=2\r", "line endings"),
+        ("A=1\nB=$(hostname)\n", "f: line 2 needs a program's output"),
+        ("A\0=\0x\0", "UTF-8"),
     ];
     for (text, cause) in cases {
         scratch.write("f", text);
@@ -83,7 +184,7 @@ fn strict_mode_in_the_image_does_not_apply_to_overrides() {
     require!(Fixtures);
     let scratch = Scratch::new();
     with_script(&scratch, "set -eu", "true").succeeds();
-    let line = "gpurun --env 'A=/x:$A' -B script:/.singularity.d/env/92-test.sh $IMG/plain.sif show A";
+    let line = "gpurun --eval --env 'A=/x:$A' -B script:/.singularity.d/env/92-test.sh $IMG/plain.sif show A";
     scratch.bash(line).run().prints("A=</x:>\n");
 }
 

@@ -38,6 +38,18 @@ fn a_launch_joins_every_namespace_of_an_instance() {
 }
 
 #[test]
+fn a_launch_that_joins_keeps_the_instances_restrictions_and_hears_of_those_it_cannot_add() {
+    require!(Fixtures);
+    let script = "gpurun instance start --fakeroot --no-privs --add-caps chown,kill --no-home $IMG/plain.sif one
+                  gpurun --no-home --env 'A=pa$sword' instance://one sh -c 'show A; grep CapEff /proc/self/status'
+                  gpurun --network none --drop-caps kill instance://one grep CapEff /proc/self/status";
+    with_instances(script)
+        .prints("A=<pa$sword>\nCapEff:\t0000000000000021\nCapEff:\t0000000000000001\n")
+        .stderr_has("--network is ignored")
+        .stderr_lacks("--no-home");
+}
+
+#[test]
 fn a_failed_start_or_a_killed_instance_leaves_its_name_free() {
     require!(Fixtures);
     let script = r#"gpurun instance start --cwd /nowhere $IMG/def.sif one || echo $?

@@ -171,3 +171,16 @@ fn the_caller_is_named_although_an_overlay_replaces_passwd() {
     let script = r#"[ "$(gpurun -o layer:ro $IMG/plain.sif sh -c 'id -un; id -u added')" = "$(id -un; echo 77)" ]"#;
     scratch.bash(script).run().succeeds();
 }
+
+#[test]
+fn the_hosts_tmp_is_at_tmp_however_the_image_links_its_temporary_folders() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    for links in ["mkdir tmp; ln -s ../tmp var/tmp", "mkdir var/tmp; ln -s /var/tmp tmp"] {
+        scratch.busybox_root("root");
+        let script = format!(
+            "(cd root; mkdir -p var; rm -rf tmp var/tmp; {links}); echo here >f; gpurun root cat $W/f /var$W/f; rm -r root"
+        );
+        scratch.bash(script).run().prints("here\nhere\n").stderr_is("");
+    }
+}

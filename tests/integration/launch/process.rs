@@ -92,3 +92,27 @@ fn a_closed_standard_stream_does_not_stop_a_launch() {
     require!(Fixtures);
     Scratch::new().bash("gpurun $IMG/plain.sif cat /etc/marker <&- 2>&-").run().prints("fixture\n");
 }
+
+#[test]
+fn the_command_and_its_children_have_just_the_capabilities_asked_for() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let sets = |flags: &str| {
+        let line = format!(
+            "singularity exec {flags} $IMG/plain.sif sh -c 'grep -E \"^Cap(Prm|Eff|Bnd)\" /proc/self/status; :'"
+        );
+        let outcome = scratch.bash(line).run();
+        let masks = outcome.succeeds().stdout.lines().map(|line| u64::from_str_radix(&line[8..], 16).unwrap());
+        masks.collect::<Vec<u64>>()
+    };
+    let all = sets("--fakeroot")[0];
+    for (flags, expected) in [
+        ("--fakeroot --drop-caps CAP_DAC_OVERRIDE,chown", all & !0b11),
+        ("--fakeroot --pid --drop-caps setpcap", all & !(1 << 8)),
+        ("--fakeroot --no-privs", 0),
+        ("--add-caps chown", 1),
+        ("--add-caps all", all),
+    ] {
+        assert_eq!(sets(flags), [expected; 3], "{flags}");
+    }
+}

@@ -7,13 +7,13 @@ fn a_wrong_flag_is_refused_before_the_image_is_converted_or_a_folder_made() {
     require!(Fixtures);
     let scratch = Scratch::new();
     scratch.mkdir("work");
-    scratch.write("command.env", "A=a b\n");
+    scratch.write("command.env", "A = b\n");
     for (flags, cause) in [
         ("--gpus=bogus", "not a choice of GPUs"),
         ("--gpus=bogus --no-nv", "not a choice of GPUs"),
         ("--env-file=missing.env", "cannot read --env-file"),
         ("--env-file=command.env", "command.env"),
-        ("--env=A=1,B=2,3", "is not NAME=VALUE"),
+        ("--env=A-B", "is not NAME=VALUE"),
         ("--bind=missing", "cannot bind missing"),
         ("--bind=command.env:/d:image-src=/", "cannot bind command.env"),
         ("--overlay=missing.img", "bad overlay"),

@@ -1,5 +1,6 @@
 //! `gpurun doctor`: what this node offers, and how to fix what it lacks.
 
+mod configuration;
 mod gpus;
 mod node;
 
@@ -40,9 +41,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
     let can_start = node::kernel(&mut report)?;
     gpus.report(&mut report);
     node::hooks(&mut report, settings)?;
+    let is_configured_well = configuration::examine(&mut report, settings);
     node::storage(&mut report, settings);
     report::output(if arguments.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_text() })?;
-    Ok(if can_start && settings.failure.is_none() { 0 } else { NO_CONTAINER_CAN_START })
+    Ok(if can_start && is_configured_well { 0 } else { NO_CONTAINER_CAN_START })
 }
 
 #[derive(Default, Serialize)]

@@ -1,6 +1,6 @@
 //! The doctor's findings about the kernel, the hooks and gpurun's own files.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
@@ -107,19 +107,6 @@ pub fn hooks(report: &mut Report, settings: &Settings) -> Result<()> {
 }
 
 pub fn storage(report: &mut Report, settings: &Settings) {
-    let list = |paths: &[PathBuf]| paths.iter().map(|path| shown(path)).collect::<Vec<_>>();
-    let (files, folders) = (list(&settings.files), list(&settings.folders));
-    match &settings.failure {
-        Some(failure) => {
-            report.problem_from("configuration", failure.clone(), "correct the file: launches fail until then")
-        }
-        None if files.is_empty() => {
-            report.row("configuration", format!("none; config.toml would be read from {}", folders.join(" and ")));
-        }
-        None => report.row("configuration", files.join(", ")),
-    }
-    report.fact("configuration", json!({"files": files, "folders": folders}));
-
     let (images, node) = (folders::shared(), folders::node(&settings.speed));
     let elsewhere = "set GPURUN_CACHEDIR to a folder that you can write";
     match &images {
