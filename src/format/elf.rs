@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use object::read::elf::{Dyn, FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::{Endianness, Pod, elf};
 
-use super::tree::{NodeId, Tree};
+use super::tree::{NodeId, Tree, damaged};
 
 pub const MAGIC: &[u8] = b"\x7fELF";
 pub const MACHINE_X86_64: u16 = 62;
@@ -26,10 +26,6 @@ const STRING_LIMIT: usize = 32 << 10;
 const SECTION_NAME_LIMIT: usize = 128;
 /// The most needed libraries, and the most needed symbol versions.
 const NEEDED_LIMIT: usize = 1024;
-
-pub(super) fn damaged(what: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, what.into())
-}
 
 /// The bytes of one file, wherever it lies.
 #[derive(Clone, Copy)]

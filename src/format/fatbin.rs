@@ -7,7 +7,9 @@ use std::io::{self, Read};
 
 use memchr::memmem;
 
-use super::elf::{Contents, Elf, MACHINE_CUDA, damaged};
+use super::elf::{Contents, Elf, MACHINE_CUDA};
+use super::fields::Fields;
+use super::tree::damaged;
 
 /// The magic number, version 1 and a header of 16 bytes.
 pub const SIGNATURE: &[u8] = b"\x50\xed\x55\xba\x01\x00\x10\x00";
@@ -19,8 +21,8 @@ const ENTRY_LIMIT: usize = 1024;
 /// The largest payload that is unpacked, before and after.
 const PAYLOAD_LIMIT: u64 = 4 << 20;
 
-const KIND_PTX: u64 = 1;
-const KIND_CUBIN: u64 = 2;
+const KIND_PTX: u16 = 1;
+const KIND_CUBIN: u16 = 2;
 const FLAG_LZ4: u64 = 0x2000;
 const FLAG_ZSTD: u64 = 0x8000;
 const FLAG_SPECIFIC: u64 = 0x10_0000;
@@ -146,10 +148,6 @@ pub struct Origin {
     pub is_empty: bool,
 }
 
-fn number(bytes: &[u8], offset: usize, width: usize) -> u64 {
-    bytes.iter().skip(offset).take(width).rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
-}
-
 impl Container {
     /// Reads the headers of the container at `offset`, which must end by `limit`.
     pub fn read(contents: Contents, offset: u64, limit: u64) -> io::Result<Container> {
@@ -158,7 +156,7 @@ impl Container {
             return Err(damaged(format!("there is no fatbin at byte {offset}")));
         }
         let mut position = offset + CONTAINER_HEADER;
-        let end = position.saturating_add(number(&header, 8, 8));
+        let end = position.saturating_add(header.u64_at(8));
         if end > limit.min(contents.size) {
             return Err(damaged(format!("the fatbin at byte {offset} is cut short")));
         }
@@ -168,11 +166,11 @@ impl Container {
                 return Ok(container);
             }
             let header = contents.read_some(position, ENTRY_HEADER)?;
-            let header_size = number(&header, 4, 4);
+            let header_size = u64::from(header.u32_at(4));
             let start = position + header_size;
-            let next = start.saturating_add(number(&header, 8, 8));
-            let is_code = matches!(number(&header, 0, 2), KIND_PTX | KIND_CUBIN);
-            let is_plausible = !is_code || (10..1000).contains(&number(&header, 28, 4));
+            let next = start.saturating_add(header.u64_at(8));
+            let is_code = matches!(header.u16_at(0), KIND_PTX | KIND_CUBIN);
+            let is_plausible = !is_code || (10..1000).contains(&header.u32_at(28));
             if header_size < SHORTEST_ENTRY_HEADER || next > end || !is_plausible {
                 return Err(damaged(format!("the fatbin entry at byte {position} is damaged")));
             }
@@ -194,12 +192,11 @@ impl Container {
 
 impl Payload {
     fn parse(header: &[u8], offset: u64) -> Payload {
-        let field = |offset, width| number(header, offset, width);
-        let has = |flag: u64| field(40, 8) & flag != 0;
-        let isa = Version::new(field(26, 2) as u32, field(24, 2) as u32);
+        let has = |flag: u64| header.u64_at(40) & flag != 0;
+        let isa = Version::new(header.u16_at(26).into(), header.u16_at(24).into());
         let entry = Entry {
-            code: if field(0, 2) == KIND_PTX { Code::Ptx { isa } } else { Code::Sass },
-            capability: Version::from_tenths(field(28, 4) as u32),
+            code: if header.u16_at(0) == KIND_PTX { Code::Ptx { isa } } else { Code::Sass },
+            capability: Version::from_tenths(header.u32_at(28)),
             variant: match (has(FLAG_SPECIFIC), has(FLAG_FAMILY)) {
                 (true, _) => Variant::Specific,
                 (_, true) => Variant::Family,
@@ -212,8 +209,8 @@ impl Payload {
             },
         };
         let (stored_size, unpacked_size) = match entry.compression {
-            Compression::None => (field(8, 8), field(8, 8)),
-            _ => (field(16, 4), field(56, 8)),
+            Compression::None => (header.u64_at(8), header.u64_at(8)),
+            _ => (header.u32_at(16).into(), header.u64_at(56)),
         };
         Payload { entry, offset, stored_size, unpacked_size }
     }

@@ -93,6 +93,10 @@ pub fn list_names<'a>(
     Ok(())
 }
 
+pub fn damaged(cause: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause.into())
+}
+
 /// A path without its `.` and `..` components, which is right where no link precedes a `..`.
 pub fn tidy(path: &Path) -> PathBuf {
     let mut tidied = PathBuf::from("/");

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use crate::format::links::{self, Step};
-use crate::format::tree::{Kind, NodeId, Tree};
+use crate::format::tree::{Kind, NodeId, Tree, damaged};
 
 /// Where a path leads in a tree.
 pub struct Resolved {
@@ -74,8 +74,7 @@ pub fn children(tree: &dyn Tree, directory: NodeId) -> io::Result<Vec<Child>> {
         if children.len() > MAX_CHILDREN { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
     if children.len() > MAX_CHILDREN {
-        let text = format!("a directory has more than {MAX_CHILDREN} entries");
-        return Err(io::Error::new(io::ErrorKind::InvalidData, text));
+        return Err(damaged(format!("a directory has more than {MAX_CHILDREN} entries")));
     }
     children.sort_by(|left, right| left.name.cmp(&right.name));
     Ok(children)

@@ -3,7 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
+
+use crate::sys::lock;
 
 /// What an entry costs beside its value, so that tiny values are bounded too.
 const OVERHEAD: usize = 256;
@@ -30,6 +32,7 @@ struct State<V> {
 }
 
 struct Slot<V> {
+    /// A loader that panicked left it empty, which is a valid state.
     value: Arc<Mutex<Option<Arc<V>>>>,
     /// Spares the entry once when its turn to be evicted comes.
     was_reused: bool,
@@ -109,11 +112,6 @@ impl<V> Cache<V> {
         let mut state = lock(&self.state);
         *state = State { passed: state.passed, ..State::default() };
     }
-}
-
-/// A loader that panicked left its slot empty, which is a valid state.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::source::TABLES;
 use super::{Squashfs, damaged};
+use crate::format::fields::Fields;
 
 pub const BLOCK_SIZE: usize = 8192;
 const UNCOMPRESSED: u16 = 1 << 15;
@@ -52,9 +53,7 @@ impl Squashfs {
 
     /// A number that lies outside any block.
     pub(super) fn stored_u64(&self, position: u64) -> io::Result<u64> {
-        let mut bytes = [0; 8];
-        bytes.copy_from_slice(&self.source.read(position, 8, TABLES)?);
-        Ok(u64::from_le_bytes(bytes))
+        Ok(self.source.read(position, 8, TABLES)?.u64_at(0))
     }
 
     /// On the block cache, the content is followed by the header, so the image need not be read at all.
@@ -62,14 +61,13 @@ impl Squashfs {
         let mut bytes = self.cached_block(position).map_or_else(|| self.unpack_table_block(position), Ok)?;
         let length = bytes.len().checked_sub(2).filter(|length| (1..=BLOCK_SIZE).contains(length));
         let length = length.ok_or_else(|| damaged("a block of a table has an impossible size"))?;
-        let header = u16::from_le_bytes([bytes[length], bytes[length + 1]]);
+        let header = bytes.u16_at(length);
         bytes.truncate(length);
         Ok(Block { bytes, next: position + 2 + u64::from(header & !UNCOMPRESSED) })
     }
 
     fn unpack_table_block(&self, position: u64) -> io::Result<Vec<u8>> {
-        let header = self.source.read(position, 2, TABLES)?;
-        let header = u16::from_le_bytes([header[0], header[1]]);
+        let header = self.source.read(position, 2, TABLES)?.u16_at(0);
         let stored = self.source.read(position + 2, usize::from(header & !UNCOMPRESSED), TABLES)?;
         let bytes = match header & UNCOMPRESSED {
             0 => [&self.superblock.codec.decompress(&stored, BLOCK_SIZE)?[..], &header.to_le_bytes()].concat(),

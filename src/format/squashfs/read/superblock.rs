@@ -4,6 +4,7 @@ use std::io;
 
 use super::damaged;
 use crate::format::codec::Codec;
+use crate::format::fields::Fields;
 
 pub const SIZE: usize = 96;
 
@@ -21,17 +22,14 @@ pub struct Superblock {
 
 impl Superblock {
     pub fn parse(bytes: &[u8; SIZE]) -> io::Result<Superblock> {
-        let number = |at: usize, width: usize| {
-            bytes[at..at + width].iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
-        };
         if !bytes.starts_with(b"hsqs") {
             return Err(damaged("the SquashFS signature is missing"));
         }
-        let (major, minor) = (number(28, 2), number(30, 2));
+        let (major, minor) = (bytes.u16_at(28), bytes.u16_at(30));
         if (major, minor) != (4, 0) {
             return Err(unsupported(format!("SquashFS {major}.{minor} is not supported, only 4.0")));
         }
-        let codec = match number(20, 2) {
+        let codec = match bytes.u16_at(20) {
             1 => Codec::Gzip,
             2 => Codec::Lzma,
             3 => Codec::Lzo,
@@ -40,20 +38,20 @@ impl Superblock {
             6 => Codec::Zstd,
             other => return Err(unsupported(format!("SquashFS compression method {other} is not supported"))),
         };
-        let (block_size, block_log) = (number(12, 4), number(22, 2));
+        let (block_size, block_log) = (bytes.u32_at(12), bytes.u16_at(22));
         if !(12..=20).contains(&block_log) || block_size != 1 << block_log {
             return Err(damaged(format!("the block size {block_size} is impossible")));
         }
         let superblock = Superblock {
-            block_size: block_size as u32,
-            fragment_count: number(16, 4) as u32,
+            block_size,
+            fragment_count: bytes.u32_at(16),
             codec,
-            root: number(32, 8),
-            bytes_used: number(40, 8),
-            xattr_table: Some(number(56, 8)).filter(|&position| position != u64::MAX),
-            inode_table: number(64, 8),
-            directory_table: number(72, 8),
-            fragment_table: number(80, 8),
+            root: bytes.u64_at(32),
+            bytes_used: bytes.u64_at(40),
+            xattr_table: Some(bytes.u64_at(56)).filter(|&position| position != u64::MAX),
+            inode_table: bytes.u64_at(64),
+            directory_table: bytes.u64_at(72),
+            fragment_table: bytes.u64_at(80),
         };
         if superblock.inode_table >= superblock.directory_table || superblock.directory_table > superblock.bytes_used {
             return Err(damaged("the tables are out of order"));

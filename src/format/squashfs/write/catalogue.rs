@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 
 use super::ContentId;
+use crate::format::tree::damaged;
 
 /// The longest name, as on Linux.
 pub const MAX_NAME: usize = 255;
@@ -111,12 +112,12 @@ impl Catalogue {
     /// Adds a node under `name`, in place of whatever had that name.
     pub fn insert(&mut self, directory: NodeIndex, name: &OsStr, node: Node) -> io::Result<NodeIndex> {
         if self.nodes.len() >= MAX_NODES {
-            return Err(invalid(format!("the image has more than {MAX_NODES} files")));
+            return Err(damaged(format!("the image has more than {MAX_NODES} files")));
         }
         if let Body::Symlink(target) = &node.body
             && (!(1..=MAX_LINK_TARGET).contains(&target.len()) || target.as_bytes().contains(&0))
         {
-            return Err(invalid(format!("a link's target must have 1 to {MAX_LINK_TARGET} bytes, none of them NUL")));
+            return Err(damaged(format!("a link's target must have 1 to {MAX_LINK_TARGET} bytes, none of them NUL")));
         }
         let index = NodeIndex(self.nodes.len() as u32);
         self.name(directory, name, index)?;
@@ -127,7 +128,7 @@ impl Catalogue {
     /// Gives a node one more name.
     pub fn link(&mut self, directory: NodeIndex, name: &OsStr, target: NodeIndex) -> io::Result<()> {
         if self.node(target).is_directory() {
-            return Err(invalid("a hard link cannot name a directory"));
+            return Err(damaged("a hard link cannot name a directory"));
         }
         self.name(directory, name, target)
     }
@@ -158,19 +159,15 @@ impl Catalogue {
     fn name(&mut self, directory: NodeIndex, name: &OsStr, index: NodeIndex) -> io::Result<()> {
         let bytes = name.as_bytes();
         if bytes.len() > MAX_NAME {
-            return Err(invalid(format!("a name has {} bytes, and Linux allows {MAX_NAME}", bytes.len())));
+            return Err(damaged(format!("a name has {} bytes, and Linux allows {MAX_NAME}", bytes.len())));
         }
         if matches!(bytes, b"" | b"." | b"..") || bytes.contains(&b'/') || bytes.contains(&0) {
-            return Err(invalid(format!("{name:?} is not a file name")));
+            return Err(damaged(format!("{name:?} is not a file name")));
         }
         let Body::Directory(entries) = &mut self.node_mut(directory).body else {
-            return Err(invalid("its parent is not a directory"));
+            return Err(damaged("its parent is not a directory"));
         };
         entries.insert(name.to_owned(), index);
         Ok(())
     }
-}
-
-fn invalid(text: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, text.into())
 }
