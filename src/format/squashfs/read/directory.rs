@@ -6,12 +6,12 @@ use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 
 use super::inode::{self, Body, Directory};
-use super::metadata::{BLOCK_SIZE, Place};
+use super::metadata::Place;
 use super::{Squashfs, damaged};
+use crate::format::squashfs::{MAX_GROUP, TABLE_BLOCK_SIZE};
 use crate::format::tree::{Entry, NodeId};
 
 const LONGEST_NAME: usize = 256;
-const LONGEST_RUN: u32 = 256;
 const HEADER_SIZE: u64 = 12;
 const ENTRY_SIZE: u64 = 8;
 
@@ -69,7 +69,7 @@ impl Squashfs {
         let mut buffer = [0; LONGEST_NAME];
         while position < length {
             let (last, inode_block, _first_number) = (cursor.u32()?, cursor.u32()?, cursor.u32()?);
-            if last >= LONGEST_RUN {
+            if last as usize >= MAX_GROUP {
                 return Err(damaged("a directory has an impossible count of entries"));
             }
             position += HEADER_SIZE;
@@ -98,7 +98,7 @@ impl Squashfs {
             let (position, block, size) = (cursor.u32()?, cursor.u32()?, cursor.u32()?);
             let place = Place {
                 block: self.superblock.directory_table.saturating_add(block.into()),
-                offset: (directory.listing.offset + position as usize) % BLOCK_SIZE,
+                offset: (directory.listing.offset + position as usize) % TABLE_BLOCK_SIZE,
             };
             let first_name = cursor.bytes(u64::from(size) + 1, LONGEST_NAME, "a name")?;
             Ok(DirIndex { position: position.into(), place, first_name })

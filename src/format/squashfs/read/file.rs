@@ -7,9 +7,9 @@ use super::inode::{Body, File};
 use super::metadata::Place;
 use super::source::DATA;
 use super::{Piece, Squashfs, damaged};
+use crate::format::squashfs::UNCOMPRESSED_DATA;
 use crate::format::tree::NodeId;
 
-const UNCOMPRESSED: u32 = 1 << 24;
 const FRAGMENT_RECORD_SIZE: usize = 16;
 /// 8 TiB at the usual block size, and 256 GiB at the smallest.
 const MOST_BLOCKS: u64 = 1 << 26;
@@ -95,7 +95,7 @@ impl Squashfs {
         }
         let mut is_new = false;
         let block = self.blocks.get(position, || {
-            if size & UNCOMPRESSED != 0 {
+            if size & UNCOMPRESSED_DATA != 0 {
                 return Ok(self.source.read(position, length, DATA)?.to_vec());
             }
             if let Some(block) = self.cached_block(position) {
@@ -113,5 +113,5 @@ impl Squashfs {
 }
 
 fn stored_length(size: u32) -> u64 {
-    (size & !UNCOMPRESSED).into()
+    (size & !UNCOMPRESSED_DATA).into()
 }

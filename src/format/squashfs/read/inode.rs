@@ -4,13 +4,8 @@ use std::io;
 
 use super::metadata::Place;
 use super::{Squashfs, damaged};
+use crate::format::squashfs::{ABSENT, EXTENDED, MAX_LINK_TARGET};
 use crate::format::tree::{Attributes, Kind, NodeId};
-
-/// Stands for "none" in the fields that index the fragment and attribute tables.
-const ABSENT: u32 = u32::MAX;
-/// The kernel's limit.
-const LONGEST_LINK: usize = 4095;
-const BASIC_KINDS: u16 = 7;
 
 pub struct Inode {
     pub attributes: Attributes,
@@ -63,7 +58,7 @@ impl Squashfs {
         let mut cursor = self.cursor(place)?;
         let (code, mode, _owners, modified, _number) =
             (cursor.u16()?, cursor.u16()?, cursor.u32()?, cursor.u32()?, cursor.u32()?);
-        let (kind, is_extended) = (kind(code)?, code > BASIC_KINDS);
+        let (kind, is_extended) = (kind(code)?, code > EXTENDED);
         let (mut size, mut links, mut device, mut xattrs) = (0, 1, 0, ABSENT);
         let body = match kind {
             Kind::Directory => {
@@ -100,7 +95,7 @@ impl Squashfs {
             }
             Kind::Symlink => {
                 (links, size) = (cursor.u32()?, cursor.u32()?.into());
-                Body::Symlink(cursor.bytes(size, LONGEST_LINK, "a symbolic link")?)
+                Body::Symlink(cursor.bytes(size, MAX_LINK_TARGET, "a symbolic link")?)
             }
             Kind::BlockDevice | Kind::CharacterDevice => {
                 // Linux's 32-bit encoding is the low half of `makedev`'s.

@@ -6,9 +6,7 @@ use std::sync::Arc;
 use super::source::TABLES;
 use super::{Squashfs, damaged};
 use crate::format::fields::Fields;
-
-pub const BLOCK_SIZE: usize = 8192;
-const UNCOMPRESSED: u16 = 1 << 15;
+use crate::format::squashfs::{TABLE_BLOCK_SIZE, UNCOMPRESSED_TABLE};
 
 pub struct Block {
     pub bytes: Vec<u8>,
@@ -47,8 +45,8 @@ impl Squashfs {
     /// Finds a fixed-size record in a table whose blocks are listed at `list`.
     pub(super) fn record(&self, list: u64, index: u32, size: usize) -> io::Result<Cursor<'_>> {
         let at = index as usize * size;
-        let block = self.stored_u64(list.saturating_add((at / BLOCK_SIZE * 8) as u64))?;
-        self.cursor(Place { block, offset: at % BLOCK_SIZE })
+        let block = self.stored_u64(list.saturating_add((at / TABLE_BLOCK_SIZE * 8) as u64))?;
+        self.cursor(Place { block, offset: at % TABLE_BLOCK_SIZE })
     }
 
     /// A number that lies outside any block.
@@ -59,18 +57,18 @@ impl Squashfs {
     /// On the block cache, the content is followed by the header, so the image need not be read at all.
     fn load_table_block(&self, position: u64) -> io::Result<Block> {
         let mut bytes = self.cached_block(position).map_or_else(|| self.unpack_table_block(position), Ok)?;
-        let length = bytes.len().checked_sub(2).filter(|length| (1..=BLOCK_SIZE).contains(length));
+        let length = bytes.len().checked_sub(2).filter(|length| (1..=TABLE_BLOCK_SIZE).contains(length));
         let length = length.ok_or_else(|| damaged("a block of a table has an impossible size"))?;
         let header = bytes.u16_at(length);
         bytes.truncate(length);
-        Ok(Block { bytes, next: position + 2 + u64::from(header & !UNCOMPRESSED) })
+        Ok(Block { bytes, next: position + 2 + u64::from(header & !UNCOMPRESSED_TABLE) })
     }
 
     fn unpack_table_block(&self, position: u64) -> io::Result<Vec<u8>> {
         let header = self.source.read(position, 2, TABLES)?.u16_at(0);
-        let stored = self.source.read(position + 2, usize::from(header & !UNCOMPRESSED), TABLES)?;
-        let bytes = match header & UNCOMPRESSED {
-            0 => [&self.superblock.codec.decompress(&stored, BLOCK_SIZE)?[..], &header.to_le_bytes()].concat(),
+        let stored = self.source.read(position + 2, usize::from(header & !UNCOMPRESSED_TABLE), TABLES)?;
+        let bytes = match header & UNCOMPRESSED_TABLE {
+            0 => [&self.superblock.codec.decompress(&stored, TABLE_BLOCK_SIZE)?[..], &header.to_le_bytes()].concat(),
             _ => [&stored[..], &header.to_le_bytes()].concat(),
         };
         let bytes = Arc::new(bytes);

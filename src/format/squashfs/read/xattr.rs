@@ -6,14 +6,13 @@ use std::os::unix::ffi::OsStringExt;
 
 use super::metadata::Place;
 use super::{Squashfs, damaged};
+use crate::format::squashfs::{MAX_XATTR_VALUE, XATTR_NAMESPACES};
 
-const PREFIXES: [&str; 3] = ["user.", "trusted.", "security."];
 const VALUE_IS_ELSEWHERE: u16 = 0x100;
 const HEADER_SIZE: u64 = 16;
 const SET_RECORD_SIZE: usize = 16;
-/// The kernel's limits.
+/// The kernel's limit.
 const LONGEST_NAME: usize = 255;
-const LONGEST_VALUE: usize = 1 << 16;
 /// The most bytes in one inode's names and values.
 const LARGEST_SET: usize = 1 << 20;
 
@@ -29,9 +28,8 @@ impl Squashfs {
         let (mut set, mut total) = (Vec::new(), 0);
         for _ in 0..record.u32()? {
             let (code, length) = (cursor.u16()?, cursor.u16()?);
-            let prefix = PREFIXES.get(usize::from(code & !VALUE_IS_ELSEWHERE));
-            let mut name =
-                prefix.ok_or_else(|| damaged("an extended attribute has an unknown type"))?.as_bytes().to_vec();
+            let prefix = XATTR_NAMESPACES.get(usize::from(code & !VALUE_IS_ELSEWHERE));
+            let mut name = prefix.ok_or_else(|| damaged("an extended attribute has an unknown type"))?.to_vec();
             name.extend(cursor.bytes(length.into(), LONGEST_NAME, "the name of an extended attribute")?);
             let mut length = cursor.u32()?;
             let mut elsewhere;
@@ -42,7 +40,7 @@ impl Squashfs {
                 length = elsewhere.u32()?;
                 &mut elsewhere
             };
-            let value = holder.bytes(length.into(), LONGEST_VALUE, "an extended attribute")?;
+            let value = holder.bytes(length.into(), MAX_XATTR_VALUE, "an extended attribute")?;
             total += name.len() + value.len();
             if total > LARGEST_SET {
                 return Err(damaged(format!("a file's extended attributes exceed the limit of {LARGEST_SET} bytes")));

@@ -6,13 +6,13 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 
 use super::ContentId;
+use crate::format::squashfs::MAX_LINK_TARGET;
 use crate::format::tree::damaged;
 
 /// The longest name, as on Linux.
 pub const MAX_NAME: usize = 255;
 /// The most nodes, replaced ones included. The largest real images have about one million.
 pub const MAX_NODES: usize = 5_000_000;
-const MAX_LINK_TARGET: usize = 4095;
 
 /// Extended attributes by full name.
 pub type Xattrs = Vec<(OsString, Vec<u8>)>;

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::RangeInclusive;
 
 use super::Packing;
+use crate::format::squashfs::TABLE_BLOCK_SIZE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Compression {
@@ -63,7 +64,7 @@ impl Compressor {
             Compression::Zstd => Codec::Zstd(zstd::bulk::Compressor::new(packing.level)?),
             Compression::Lz4 => Codec::Lz4,
         };
-        let largest_block = (packing.block_size as usize).max(super::metadata::BLOCK_SIZE);
+        let largest_block = (packing.block_size as usize).max(TABLE_BLOCK_SIZE);
         Ok(Compressor { codec, output: vec![0; lz4_flex::block::get_maximum_output_size(largest_block)] })
     }
 

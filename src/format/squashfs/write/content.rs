@@ -1,13 +1,14 @@
 //! Cuts files into blocks, gathers small ones into shared blocks, and stores equal files once.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::{self, Read};
 use std::num::NonZeroUsize;
 
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::pipeline::{Pipeline, Placement, Sink};
-use super::{AddError, MAX_FILE_SIZE, Packing};
+use super::{AddError, Catalogue, MAX_FILE_SIZE, Packing, tables};
 
 /// The stored content of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +37,8 @@ impl Stored {
     }
 }
 
-pub(super) struct ContentWriter {
+pub struct Writer {
+    packing: Packing,
     pipeline: Pipeline,
     zeros: Vec<u8>,
     files: Vec<(u64, Place)>,
@@ -46,9 +48,12 @@ pub(super) struct ContentWriter {
     runs_kept: u32,
 }
 
-impl ContentWriter {
-    pub fn new(sink: Sink, packing: Packing, threads: NonZeroUsize) -> io::Result<ContentWriter> {
-        Ok(ContentWriter {
+impl Writer {
+    /// Starts a file system at byte `start` of `file`.
+    pub fn new(file: &File, start: u64, packing: Packing, threads: NonZeroUsize) -> io::Result<Writer> {
+        let sink = Sink::new(file.try_clone()?, start, tables::data_start(packing));
+        Ok(Writer {
+            packing,
             pipeline: Pipeline::start(sink, packing, threads)?,
             zeros: vec![0; packing.block_size as usize],
             files: vec![(0, Place::Nowhere)],
@@ -59,6 +64,7 @@ impl ContentWriter {
         })
     }
 
+    /// Stores exactly `size` bytes of `source`. Equal files are stored once, and blocks of zeros not at all.
     pub fn add(&mut self, source: &mut dyn Read, size: u64) -> Result<ContentId, AddError> {
         match size {
             0 => Ok(ContentId::EMPTY),
@@ -68,10 +74,11 @@ impl ContentWriter {
         }
     }
 
-    pub fn finish(mut self) -> io::Result<(Sink, Stored)> {
+    /// Writes the tables, cuts the file off behind them, and returns the file system's length.
+    pub fn finish(mut self, catalogue: &Catalogue) -> io::Result<u64> {
         self.send_fragment()?;
         let (sink, placement) = self.pipeline.finish()?;
-        Ok((sink, Stored { files: self.files, placement }))
+        tables::write(sink, catalogue, &Stored { files: self.files, placement }, self.packing)
     }
 
     fn block_size(&self) -> usize {

@@ -9,14 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::content::{Place, Stored};
 use super::metadata::{Blocks, Position, Stream};
-use super::xattrs::{self, XattrTable};
+use super::xattrs::XattrTable;
 use super::{Body, Catalogue, ContentId, Node, NodeIndex, Packing, narrow, put};
-
-/// What an extended inode's type adds to the basic one.
-const EXTENDED: u16 = 7;
-const NO_FRAGMENT: u32 = u32::MAX;
-/// The most entries under one header of a listing.
-const MAX_GROUP: usize = 256;
+use crate::format::squashfs::{ABSENT, EXTENDED, MAX_GROUP};
 
 pub(super) struct InodeTables {
     pub inodes: Blocks,
@@ -116,10 +111,10 @@ impl Builder<'_> {
                     put!(tail, target.len() as u32);
                     tail.extend_from_slice(target.as_bytes());
                 }
-                if xattr != xattrs::NONE {
+                if xattr != ABSENT {
                     put!(tail, xattr);
                 }
-                xattr != xattrs::NONE
+                xattr != ABSENT
             }
         };
         let kind = basic_type(node) + if is_extended { EXTENDED } else { 0 };
@@ -136,15 +131,15 @@ impl Builder<'_> {
     fn encode_file(&self, bytes: &mut Vec<u8>, content: ContentId, links: u32, xattr: u32) -> bool {
         let (size, place) = self.stored.file(content);
         let (start, sizes, hole_bytes, fragment, offset) = match place {
-            Place::Nowhere => (0, &[][..], 0, NO_FRAGMENT, 0),
+            Place::Nowhere => (0, &[][..], 0, ABSENT, 0),
             Place::Fragment { index, offset } => (0, &[][..], 0, index, offset),
             Place::Run { index, hole_bytes } => {
                 let run = &self.stored.placement.runs[index as usize];
                 // Readers take a file that is all hole for a damaged one.
-                (run.start, &run.sizes[..], hole_bytes.min(size - 1), NO_FRAGMENT, 0)
+                (run.start, &run.sizes[..], hole_bytes.min(size - 1), ABSENT, 0)
             }
         };
-        let is_extended = start.max(size) > u32::MAX.into() || hole_bytes > 0 || links > 1 || xattr != xattrs::NONE;
+        let is_extended = start.max(size) > u32::MAX.into() || hole_bytes > 0 || links > 1 || xattr != ABSENT;
         if is_extended {
             put!(bytes, start, size, hole_bytes, links, fragment, offset, xattr);
         } else {
@@ -196,7 +191,7 @@ impl Builder<'_> {
 fn encode_directory(bytes: &mut Vec<u8>, listing: Listing, slot: Slot, xattr: u32) -> io::Result<bool> {
     // The size counts three bytes for `.` and `..`, which are not stored.
     let (size, block) = (narrow(listing.size + 3)?, narrow(listing.start.block)?);
-    let is_extended = size > u16::MAX.into() || listing.index_count > 0 || xattr != xattrs::NONE;
+    let is_extended = size > u16::MAX.into() || listing.index_count > 0 || xattr != ABSENT;
     if is_extended {
         put!(bytes, slot.links, size, block, slot.parent_number, listing.index_count, listing.start.offset, xattr);
         bytes.extend_from_slice(&listing.index);

@@ -4,10 +4,7 @@ use std::io;
 
 use super::compress::Compressor;
 use super::{Packing, put};
-
-pub(super) const BLOCK_SIZE: usize = 8192;
-/// Marks the header of a block that is not compressed.
-pub(super) const UNCOMPRESSED: u16 = 1 << 15;
+use crate::format::squashfs::{TABLE_BLOCK_SIZE, UNCOMPRESSED_TABLE};
 
 /// A place in a stream: where its block is stored, and the offset in that block once it is decompressed.
 #[derive(Clone, Copy, Default)]
@@ -45,9 +42,9 @@ impl Stream {
 
     pub fn append(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            let (fitting, rest) = bytes.split_at(bytes.len().min(BLOCK_SIZE - self.open_block.len()));
+            let (fitting, rest) = bytes.split_at(bytes.len().min(TABLE_BLOCK_SIZE - self.open_block.len()));
             self.open_block.extend_from_slice(fitting);
-            if self.open_block.len() == BLOCK_SIZE {
+            if self.open_block.len() == TABLE_BLOCK_SIZE {
                 self.close_block();
             }
             bytes = rest;
@@ -64,7 +61,7 @@ impl Stream {
     fn close_block(&mut self) {
         let (bytes, flag) = match self.compressor.shrink(&self.open_block) {
             Some(smaller) => (smaller, 0),
-            None => (self.open_block.as_slice(), UNCOMPRESSED),
+            None => (self.open_block.as_slice(), UNCOMPRESSED_TABLE),
         };
         self.stored.starts.push(self.stored.bytes.len() as u64);
         put!(self.stored.bytes, bytes.len() as u16 | flag);

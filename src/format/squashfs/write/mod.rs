@@ -15,15 +15,11 @@ mod tables;
 mod tests;
 mod xattrs;
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::num::NonZeroUsize;
+use std::io;
 
 pub use catalogue::{Body, Catalogue, MAX_NAME, MAX_NODES, Node, NodeIndex, Xattrs};
 pub use compress::Compression;
-pub use content::ContentId;
-
-use content::ContentWriter;
+pub use content::{ContentId, Writer};
 
 /// The largest file. It bounds the time and the block list that a sparse file can cost.
 pub const MAX_FILE_SIZE: u64 = 1 << 40;
@@ -58,34 +54,6 @@ pub enum AddError {
     Read(#[source] io::Error),
     #[error(transparent)]
     Write(io::Error),
-}
-
-pub struct Writer {
-    file: File,
-    start: u64,
-    packing: Packing,
-    content: ContentWriter,
-}
-
-impl Writer {
-    /// Starts a file system at byte `start` of `file`.
-    pub fn new(file: &File, start: u64, packing: Packing, threads: NonZeroUsize) -> io::Result<Writer> {
-        let sink = pipeline::Sink::new(file.try_clone()?, start, tables::data_start(packing));
-        Ok(Writer { file: file.try_clone()?, start, packing, content: ContentWriter::new(sink, packing, threads)? })
-    }
-
-    /// Stores exactly `size` bytes of `source`. Equal files are stored once, and blocks of zeros not at all.
-    pub fn add(&mut self, source: &mut dyn Read, size: u64) -> Result<ContentId, AddError> {
-        self.content.add(source, size)
-    }
-
-    /// Writes the tables, cuts the file off behind them, and returns the file system's length.
-    pub fn finish(self, catalogue: &Catalogue) -> io::Result<u64> {
-        let (sink, stored) = self.content.finish()?;
-        let length = tables::write(sink, catalogue, &stored, self.packing)?;
-        self.file.set_len(self.start + length)?;
-        Ok(length)
-    }
 }
 
 /// Appends integers to a byte vector, little-endian, each at its own width.

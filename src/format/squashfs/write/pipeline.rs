@@ -10,9 +10,8 @@ use std::thread::{Builder, JoinHandle};
 
 use super::Packing;
 use super::compress::Compressor;
+use crate::format::squashfs::UNCOMPRESSED_DATA;
 
-/// Marks the stored size of a block that is not compressed.
-const UNCOMPRESSED: u32 = 1 << 24;
 /// Lustre and NFS want few large writes.
 const WRITE_SIZE: usize = 4 << 20;
 /// How much may wait between the reader and the disk. It is the writer's whole appetite for memory.
@@ -49,6 +48,11 @@ impl Sink {
     pub fn rewind(&mut self, position: u64) {
         self.flushed = self.flushed.min(position);
         self.buffer.truncate((position - self.flushed) as usize);
+    }
+
+    /// Cuts the file off behind the file system.
+    pub fn set_length(&self, length: u64) -> io::Result<()> {
+        self.file.set_len(self.start + length)
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -154,7 +158,7 @@ fn stopped() -> io::Error {
 
 fn compress_jobs(waiting: &Mutex<Receiver<Job>>, mut compressor: Compressor) {
     while let Some((mut block, reply)) = waiting.lock().ok().and_then(|jobs| jobs.recv().ok()) {
-        let mut flag = UNCOMPRESSED;
+        let mut flag = UNCOMPRESSED_DATA;
         if let Some(smaller) = compressor.shrink(&block) {
             block.clear();
             block.extend_from_slice(smaller);

@@ -3,10 +3,11 @@
 use std::io;
 
 use super::content::Stored;
-use super::metadata::{self, Stream};
+use super::metadata::Stream;
 use super::pipeline::Sink;
 use super::xattrs::XattrTable;
 use super::{Catalogue, Compression, Packing, inodes, narrow, put};
+use crate::format::squashfs::UNCOMPRESSED_TABLE;
 
 const SUPERBLOCK_SIZE: u64 = 96;
 const VERSION: (u16, u16) = (4, 0);
@@ -25,7 +26,7 @@ pub(super) fn data_start(packing: Packing) -> u64 {
 fn codec_options(packing: Packing) -> Vec<u8> {
     let mut bytes = Vec::new();
     if packing.compression == Compression::Lz4 {
-        put!(bytes, 8 | metadata::UNCOMPRESSED, 1u32, 0u32);
+        put!(bytes, 8 | UNCOMPRESSED_TABLE, 1u32, 0u32);
     }
     bytes
 }
@@ -62,6 +63,7 @@ pub(super) fn write(mut sink: Sink, catalogue: &Catalogue, stored: &Stored, pack
     sink.rewind(0);
     sink.append(&head)?;
     sink.flush()?;
+    sink.set_length(length)?;
     Ok(length)
 }
 

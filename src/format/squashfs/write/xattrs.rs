@@ -6,13 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::metadata::Stream;
 use super::{MAX_NAME, Packing, Xattrs, narrow, put};
-
-/// An inode's index when it has no attributes.
-pub(super) const NONE: u32 = u32::MAX;
-/// The format knows these namespaces alone, by their place in this list.
-const NAMESPACES: [&[u8]; 3] = [b"user.", b"trusted.", b"security."];
-/// The kernel's limit.
-const MAX_VALUE: usize = 65536;
+use crate::format::squashfs::{ABSENT, MAX_XATTR_VALUE, XATTR_NAMESPACES};
 
 pub(super) struct XattrTable {
     pub pairs: Stream,
@@ -35,9 +29,9 @@ impl XattrTable {
         let sorted: BTreeMap<_, _> = xattrs.iter().map(|(name, value)| (name.as_bytes(), value)).collect();
         let (mut encoded, mut count, mut listed_size) = (Vec::new(), 0u32, 0);
         for (name, value) in sorted {
-            let Some(namespace) = NAMESPACES.iter().position(|prefix| name.starts_with(prefix)) else { continue };
-            let suffix = &name[NAMESPACES[namespace].len()..];
-            if suffix.is_empty() || suffix.contains(&0) || name.len() > MAX_NAME || value.len() > MAX_VALUE {
+            let Some(namespace) = XATTR_NAMESPACES.iter().position(|prefix| name.starts_with(prefix)) else { continue };
+            let suffix = &name[XATTR_NAMESPACES[namespace].len()..];
+            if suffix.is_empty() || suffix.contains(&0) || name.len() > MAX_NAME || value.len() > MAX_XATTR_VALUE {
                 continue;
             }
             put!(encoded, namespace as u16, suffix.len() as u16);
@@ -48,7 +42,7 @@ impl XattrTable {
             listed_size += name.len() + 1 + value.len();
         }
         if count == 0 {
-            return Ok(NONE);
+            return Ok(ABSENT);
         }
         if let Some(&known) = self.indexes.get(&encoded) {
             return Ok(known);
