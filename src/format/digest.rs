@@ -4,45 +4,33 @@ use std::io::{BufRead, BufReader};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use oci_spec::image::{Digest, DigestAlgorithm};
-use sha2::{Digest as _, Sha256, Sha512};
+use sha2::digest::DynDigest;
+use sha2::{Sha256, Sha512};
 
 use crate::format::region::{Region, RegionReader};
 
 /// Hashes a stream that should have a known digest.
-#[derive(Clone)]
 pub struct Hasher {
     expected: Digest,
-    state: State,
-}
-
-#[derive(Clone)]
-enum State {
-    Sha256(Sha256),
-    Sha512(Sha512),
+    state: Box<dyn DynDigest + Send>,
 }
 
 impl Hasher {
     pub fn expecting(expected: &Digest) -> Result<Hasher> {
-        let state = match expected.algorithm() {
-            DigestAlgorithm::Sha256 => State::Sha256(Sha256::new()),
-            DigestAlgorithm::Sha512 => State::Sha512(Sha512::new()),
+        let state: Box<dyn DynDigest + Send> = match expected.algorithm() {
+            DigestAlgorithm::Sha256 => Box::new(Sha256::default()),
+            DigestAlgorithm::Sha512 => Box::new(Sha512::default()),
             other => bail!("a digest uses {other}, and only sha256 and sha512 can be checked"),
         };
         Ok(Hasher { expected: expected.clone(), state })
     }
 
     pub fn update(&mut self, bytes: &[u8]) {
-        match &mut self.state {
-            State::Sha256(state) => state.update(bytes),
-            State::Sha512(state) => state.update(bytes),
-        }
+        self.state.update(bytes);
     }
 
     pub fn verify(self) -> Result<()> {
-        let actual = match self.state {
-            State::Sha256(state) => hex(&state.finalize()),
-            State::Sha512(state) => hex(&state.finalize()),
-        };
+        let actual = hex(&self.state.finalize());
         let expected = &self.expected;
         ensure!(actual == expected.digest(), "its digest is {}:{actual}, not {expected}", expected.algorithm());
         Ok(())
@@ -69,9 +57,9 @@ pub fn verify_region(region: &Region, expected: &Digest) -> Result<()> {
 
 /// Like [`sha256`].
 pub fn of_region(region: &Region) -> Result<String> {
-    let mut state = Sha256::new();
+    let mut state = Sha256::default();
     for_each_piece(region, |bytes| state.update(bytes))?;
-    Ok(hex(&state.finalize()))
+    Ok(hex(&state.finalize_reset()))
 }
 
 fn for_each_piece(region: &Region, mut visit: impl FnMut(&[u8])) -> Result<()> {
@@ -85,7 +73,7 @@ fn for_each_piece(region: &Region, mut visit: impl FnMut(&[u8])) -> Result<()> {
 
 /// In hexadecimal, without the algorithm's name.
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
-    hex(&Sha256::digest(bytes))
+    hex(&<Sha256 as sha2::Digest>::digest(bytes))
 }
 
 /// As much as people need to tell blobs apart.

@@ -195,23 +195,16 @@ fn compare_names(left: &[u8], right: &[u8]) -> Ordering {
         Character(c_char),
         Number(u64),
     }
-    fn take(rest: &mut &[u8]) -> Token {
-        let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
-        if digits == 0 {
-            return Token::Character(rest.split_off_first().map_or(0, |&byte| byte as c_char));
-        }
-        let (number, after) = rest.split_at(digits);
-        *rest = after;
-        Token::Number(number.iter().fold(0, |sum: u64, digit| sum.wrapping_mul(10).wrapping_add((digit - b'0').into())))
+    fn tokens(name: &[u8]) -> impl Iterator<Item = Token> {
+        let append = |sum: u64, digit: &u8| sum.wrapping_mul(10).wrapping_add((digit - b'0').into());
+        let runs = name.chunk_by(|one, next| one.is_ascii_digit() && next.is_ascii_digit());
+        // The final NUL takes part, and lies above some characters where `char` is signed.
+        runs.chain([&b"\0"[..]]).map(move |run| match run[0] {
+            b'0'..=b'9' => Token::Number(run.iter().fold(0, append)),
+            other => Token::Character(other as c_char),
+        })
     }
-    let (mut left, mut right) = (left, right);
-    while !(left.is_empty() && right.is_empty()) {
-        match take(&mut left).cmp(&take(&mut right)) {
-            Ordering::Equal => {}
-            different => return different,
-        }
-    }
-    Ordering::Equal
+    tokens(left).cmp(tokens(right))
 }
 
 #[cfg(test)]

@@ -226,16 +226,7 @@ impl<R: BufRead> Reader<R> {
     }
 
     fn skip(&mut self, count: u64) -> io::Result<u64> {
-        let mut skipped = 0;
-        while skipped < count {
-            let step = (self.source.fill_buf()?.len() as u64).min(count - skipped);
-            if step == 0 {
-                break;
-            }
-            self.source.consume(step as usize);
-            skipped += step;
-        }
-        Ok(skipped)
+        io::copy(&mut self.source.by_ref().take(count), &mut io::sink())
     }
 }
 

@@ -67,11 +67,7 @@ impl Pieces {
             Piece::Text(text, _) => text,
             Piece::Gap => b" ".to_vec(),
         });
-        let joined = texts.reduce(|mut all, text| {
-            all.extend(text);
-            all
-        });
-        joined.unwrap_or_default()
+        texts.collect::<Vec<_>>().concat()
     }
 }
 
