@@ -220,6 +220,13 @@ fn split_subscript<'a>(mut text: &'a [u8], mut others: &'a [Part]) -> Option<(Wo
     }
 }
 
+pub fn push_literal(word: &mut Word, byte: u8) {
+    match word.last_mut() {
+        Some(Part::Literal(text)) => text.push(byte),
+        _ => word.push(Part::Literal(vec![byte])),
+    }
+}
+
 /// The text of a word that has no quotes and no expansions.
 pub fn literal(word: &[Part]) -> Option<&[u8]> {
     match word {

@@ -135,11 +135,8 @@ fn print_variables(shell: &Shell, names: &[Bytes], changes: &Changes) -> Outcome
         };
     }
     for (name, variable) in shell.variables.visible().into_iter().filter(|_| names.is_empty()) {
-        if changes
-            .on
-            .iter()
-            .all(|&letter| b"pg".contains(&letter) || variable.attributes().contains(char::from(letter)))
-        {
+        let is_met = |&letter: &u8| b"pg".contains(&letter) || variable.attributes().contains(char::from(letter));
+        if changes.on.iter().all(is_met) {
             status |= shell.print(&declaration(name, variable))?;
         }
     }

@@ -76,12 +76,10 @@ pub fn list_names(shell: &mut Shell, command: &[Bytes]) -> Outcome {
             .unwrap_or_else(|| as_path(pattern).exists().then(|| pattern.to_vec()).into_iter().collect()),
         (None, Some(b"function")) => shell.functions.keys().cloned().collect(),
         (None, None | Some(b"variable" | b"export")) => {
-            let variables =
-                shell.variables.visible().into_iter().filter(|(_, variable)| variable.value.first().is_some());
+            let mut variables = shell.variables.visible();
             variables
-                .filter(|(_, variable)| variable.is_exported || !exported_only)
-                .map(|(name, _)| name.into())
-                .collect()
+                .retain(|_, variable| variable.value.first().is_some() && (variable.is_exported || !exported_only));
+            variables.into_keys().map(Bytes::from).collect()
         }
         (None, Some(kind)) => return shell.fail(format_args!("compgen: -A {} is not supported", shown(kind))),
     };

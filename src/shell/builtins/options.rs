@@ -142,11 +142,8 @@ pub fn limit(shell: &mut Shell, command: &[Bytes]) -> Outcome {
     let wanted = match parsed.operands.first().map(Vec::as_slice) {
         None => {
             let current = if parsed.has(b'H') { hard } else { soft };
-            return shell.print_line(&[&if current == RLIM_INFINITY {
-                b"unlimited".into()
-            } else {
-                decimal(current / unit)
-            }]);
+            let text = if current == RLIM_INFINITY { b"unlimited".into() } else { decimal(current / unit) };
+            return shell.print_line(&[&text]);
         }
         Some(_) if shell.powers == Powers::VariablesOnly => return shell.fail("ulimit has no effect here"),
         Some(b"unlimited") => RLIM_INFINITY,

@@ -76,6 +76,11 @@ impl<'a> Printer<'a> {
         value.unwrap_or_else(|| self.refuse(text))
     }
 
+    fn float(&mut self) -> f64 {
+        let text = self.argument();
+        if text.is_empty() { 0.0 } else { shown(text).trim().parse().unwrap_or_else(|_| self.refuse(text)) }
+    }
+
     /// A width or a precision.
     fn count(&mut self, format: &mut &[u8]) -> Outcome<i64> {
         let count = if format.starts_with(b"*") {
@@ -118,12 +123,7 @@ impl<'a> Printer<'a> {
             b'x' => (if flags.contains(&b'#') { "0x" } else { "" }, format!("{:x}", self.integer()).into()),
             b'X' => (if flags.contains(&b'#') { "0X" } else { "" }, format!("{:X}", self.integer()).into()),
             b'f' | b'F' | b'g' => {
-                let text = self.argument();
-                let value: f64 = if text.is_empty() {
-                    0.0
-                } else {
-                    shown(text).trim().parse().unwrap_or_else(|_| self.refuse(text))
-                };
+                let value = self.float();
                 let digits = if conversion == b'g' {
                     value.abs().to_string()
                 } else {
@@ -132,11 +132,8 @@ impl<'a> Printer<'a> {
                 (sign(value < 0.0), digits.into())
             }
             _ => {
-                return self
-                    .shell
-                    .fail("printf: a conversion is unknown")
-                    .map(|status| self.status = status)
-                    .map(|()| false);
+                self.status = self.shell.fail("printf: a conversion is unknown")?;
+                return Ok(false);
             }
         };
         let (is_text, is_integer) = (b"%scqb".contains(&conversion), b"diuoxX".contains(&conversion));

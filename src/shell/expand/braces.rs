@@ -1,7 +1,7 @@
 //! `{a,b}` and `{1..9}`.
 
 use crate::shell::limits::WORDS;
-use crate::shell::syntax::{Part, Word};
+use crate::shell::syntax::{Part, Word, push_literal};
 use crate::shell::{Outcome, Shell, integer};
 
 /// Braces count only where they are written without quotes.
@@ -57,10 +57,9 @@ fn weight(atom: &Atom) -> usize {
 fn to_word(atoms: &[Atom]) -> Word {
     let mut word = Word::new();
     for atom in atoms {
-        match (atom, word.last_mut()) {
-            (Atom::Byte(byte), Some(Part::Literal(text))) => text.push(*byte),
-            (Atom::Byte(byte), _) => word.push(Part::Literal(vec![*byte])),
-            (Atom::Other(part), _) => word.push((*part).clone()),
+        match *atom {
+            Atom::Byte(byte) => push_literal(&mut word, byte),
+            Atom::Other(part) => word.push(part.clone()),
         }
     }
     word

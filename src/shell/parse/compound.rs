@@ -2,7 +2,7 @@
 
 use super::{Context, Parsed, Parser};
 use crate::shell::condition::{BINARY_OPERATORS, unary_operator};
-use crate::shell::syntax::{self, Arm, Condition, Ending, Kind, List, Word};
+use crate::shell::syntax::{self, Arm, Condition, Ending, Kind, List};
 use crate::shell::{name_length, shown};
 
 impl Parser<'_> {
@@ -56,8 +56,9 @@ impl Parser<'_> {
     fn for_loop(&mut self) -> Parsed<Kind> {
         self.skip_blanks();
         if self.eat("((") {
-            let start = self.clause(";")?;
-            let (condition, step) = (self.clause(";")?, self.clause("))")?);
+            let start = self.parts_until(Context::Arithmetic, ";")?;
+            let (condition, step) =
+                (self.parts_until(Context::Arithmetic, ";")?, self.parts_until(Context::Arithmetic, "))")?);
             return Ok(Kind::Count { start, condition, step, body: self.loop_body()? });
         }
         let name = shown(self.take(name_length(self.rest()))).into_owned();
@@ -72,12 +73,6 @@ impl Parser<'_> {
             words.push(word);
         }
         Ok(Kind::For { name, words, body: self.loop_body()? })
-    }
-
-    fn clause(&mut self, end: &str) -> Parsed<Word> {
-        let clause = self.parts(Context::Arithmetic)?;
-        self.expect(end)?;
-        Ok(clause)
     }
 
     fn loop_body(&mut self) -> Parsed<List> {

@@ -46,7 +46,7 @@ impl Parser<'_> {
         if name.is_empty() {
             return Ok(None);
         }
-        let subscript = if self.eat("[") { Some(self.subscript()?) } else { None };
+        let subscript = if self.eat("[") { Some(self.parts_until(Context::Subscript, "]")?) } else { None };
         let operation = if is_length {
             Some(Operation::Length)
         } else if is_indirect && (self.is_at("*}") || self.is_at("@}")) {

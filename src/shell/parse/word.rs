@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::{Parsed, Parser, SyntaxError, ends_word};
 use crate::shell::quoting::{Escapes, unescape};
-use crate::shell::syntax::{Assignment, List, Part, Word};
+use crate::shell::syntax::{Assignment, List, Part, Word, push_literal};
 use crate::shell::{Bytes, name_length};
 
 /// Where a word stands, which decides what ends it and which quotes count.
@@ -50,13 +50,6 @@ impl Context {
             Context::Operand { is_quoted: true, .. } => b"$`\\\"}".contains(&byte),
             _ => true,
         }
-    }
-}
-
-fn push_literal(word: &mut Word, byte: u8) {
-    match word.last_mut() {
-        Some(Part::Literal(text)) => text.push(byte),
-        _ => word.push(Part::Literal(vec![byte])),
     }
 }
 
@@ -197,7 +190,7 @@ impl Parser<'_> {
         } else if self.is_at("(") {
             Part::Command(self.substitution()?)
         } else if self.eat("[") {
-            Part::Arithmetic(self.subscript()?)
+            Part::Arithmetic(self.parts_until(Context::Subscript, "]")?)
         } else if self.eat("{") {
             self.braced_parameter(context.is_quoted())?
         } else if allows_quotes && self.eat("'") {
@@ -210,10 +203,10 @@ impl Parser<'_> {
         }))
     }
 
-    pub(super) fn subscript(&mut self) -> Parsed<Word> {
-        let subscript = self.parts(Context::Subscript)?;
-        self.expect("]")?;
-        Ok(subscript)
+    pub(super) fn parts_until(&mut self, context: Context, end: &str) -> Parsed<Word> {
+        let word = self.parts(context)?;
+        self.expect(end)?;
+        Ok(word)
     }
 
     fn substitution(&mut self) -> Parsed<Rc<List>> {
@@ -238,8 +231,6 @@ impl Parser<'_> {
 
     pub(super) fn arithmetic(&mut self) -> Parsed<Word> {
         self.expect("((")?;
-        let expression = self.parts(Context::Arithmetic)?;
-        self.expect("))")?;
-        Ok(expression)
+        self.parts_until(Context::Arithmetic, "))")
     }
 }
