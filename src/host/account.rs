@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use nix::unistd::{Gid, Group, User, getegid, geteuid, getgroups};
+use nix::unistd::{Group, User, getegid, geteuid, getgroups};
 
 use super::allocation::Variables;
 
@@ -30,22 +30,10 @@ impl Account {
                 (name, Vec::new(), "/bin/sh".into(), variables.get("HOME").map(PathBuf::from))
             }
         };
-        let named = |gid: Gid| {
-            (
-                gid.as_raw(),
-                Group::from_gid(gid).ok().flatten().map_or_else(|| format!("group{gid}"), |group| group.name),
-            )
-        };
+        let group_name = |gid| Group::from_gid(gid).ok().flatten().map_or_else(|| format!("group{gid}"), |it| it.name);
         let others = getgroups().unwrap_or_default().into_iter().filter(|&other| other != gid);
-        let groups = [gid].into_iter().chain(others).map(named).collect();
-        Account {
-            uid: uid.as_raw(),
-            gid: gid.as_raw(),
-            name,
-            full_name,
-            shell,
-            home: home.filter(|home| home.is_absolute()),
-            groups,
-        }
+        let groups = [gid].into_iter().chain(others).map(|gid| (gid.as_raw(), group_name(gid))).collect();
+        let home = home.filter(|home| home.is_absolute());
+        Account { uid: uid.as_raw(), gid: gid.as_raw(), name, full_name, shell, home, groups }
     }
 }

@@ -24,8 +24,6 @@ pub struct GpuState {
     pub uuid: Option<String>,
     pub model: Option<String>,
     pub capability: Option<(u32, u32)>,
-    /// NVML's brand code.
-    pub brand: Option<u32>,
     pub mode: Option<ComputeMode>,
     pub has_mig: bool,
     pub compute_processes: Option<u32>,
@@ -56,7 +54,6 @@ fn state(device: &Device) -> GpuState {
         uuid: device.uuid().ok(),
         model: device.name().ok(),
         capability: device.cuda_compute_capability().ok().map(|found| (found.major as u32, found.minor as u32)),
-        brand: device.brand().ok().map(|brand| brand.as_c()),
         mode: device.compute_mode().ok().map(|mode| match mode {
             NvmlMode::Default => ComputeMode::Default,
             NvmlMode::ExclusiveThread | NvmlMode::ExclusiveProcess => ComputeMode::Exclusive,

@@ -83,21 +83,14 @@ impl Arguments {
         }
         let mut apps = std::mem::take(&mut whole.apps);
         let deffile = whole.deffile.take().filter(|_| self.deffile);
-        match &self.app {
-            Some(name) => {
-                let chosen = apps.remove(name).map(|app| (name.clone(), self.parts(app)));
-                if chosen.is_none() {
-                    report::warning(message!("the image has no app {name}").hint("--list-apps names its apps"));
-                }
-                apps.retain(|_, _| self.list_apps);
-                apps.extend(chosen);
-                Metadata { apps, deffile, ..Metadata::default() }
-            }
-            None => {
-                apps.retain(|_, _| self.list_apps);
-                Metadata { apps, deffile, ..self.parts(whole) }
-            }
+        let chosen = self.app.as_ref().and_then(|name| apps.remove_entry(name));
+        apps.retain(|_, _| self.list_apps);
+        let Some(name) = &self.app else { return Metadata { apps, deffile, ..self.parts(whole) } };
+        match chosen {
+            Some((name, app)) => drop(apps.insert(name, self.parts(app))),
+            None => report::warning(message!("the image has no app {name}").hint("--list-apps names its apps")),
         }
+        Metadata { apps, deffile, ..Metadata::default() }
     }
 
     /// Of the parts that both an image and an app have, those that were asked for.
