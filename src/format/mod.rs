@@ -16,3 +16,4 @@ pub mod sif;
 pub mod squashfs;
 pub mod text;
 pub mod tree;
+pub mod watch;

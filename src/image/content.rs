@@ -37,7 +37,7 @@ impl Content {
         let whole = match crate::sys::file::open_regular(given) {
             Ok((file, length)) => Region { file: Arc::new(file), start: 0, length },
             Err(error) if error.kind() != std::io::ErrorKind::InvalidInput => return Err(unopened(error)),
-            Err(_) if given.is_dir() => return Ok(Content::Bare(Volume { path, storage: Storage::Directory })),
+            Err(_) if given.is_dir() => return Ok(Content::Bare(Volume::new(path, Storage::Directory))),
             Err(_) => return Err(diagnose::special_file(given, given.metadata().map_err(unopened)?.file_type())),
         };
         Content::of_file(whole, path, given)
@@ -66,7 +66,7 @@ impl Content {
         let skipped = launch_line_length(&start);
         let region = Region { start: skipped as u64, length: whole.length - skipped as u64, ..whole };
         match storage(given, region, &start[skipped..])? {
-            Some(storage) => Ok(Content::Bare(Volume { path, storage })),
+            Some(storage) => Ok(Content::Bare(Volume::new(path, storage))),
             None => Err(diagnose::not_an_image(given, &start)),
         }
     }
@@ -91,7 +91,9 @@ impl SifFile {
                     .hint("build or pull the image again from its source")
             );
         };
-        Ok(Volume { path: path.clone(), storage })
+        let is_ext = |other: &Descriptor| other.partition().is_some_and(|it| it.file_system == file_system::EXT3);
+        let has_writable_neighbour = self.sif.objects.iter().any(|other| other.id != object.id && is_ext(other));
+        Ok(Volume { has_writable_neighbour, ..Volume::new(path.clone(), storage) })
     }
 
     pub fn content(&self, object: &Descriptor) -> Result<Vec<u8>> {

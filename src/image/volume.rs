@@ -16,6 +16,7 @@ use crate::format::region::Region;
 use crate::format::sif::role;
 use crate::format::squashfs::read::Squashfs;
 use crate::format::tree::{Kind, NodeId, Tree};
+use crate::format::watch::{Watched, Writes};
 use crate::report::message;
 
 /// One file system: a directory, or a part of an image file.
@@ -24,6 +25,10 @@ pub struct Volume {
     /// The absolute path of the directory or image file.
     pub path: PathBuf,
     pub storage: Storage,
+    /// It is bound at a path. Such content may be under controlled access, and is not left on the node unasked.
+    pub is_data: bool,
+    /// Another file system in the same file is ext3, which a job may write to.
+    pub(super) has_writable_neighbour: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -37,6 +42,10 @@ pub enum Storage {
 type OpenTree = (Arc<dyn Tree>, Option<Arc<Squashfs>>);
 
 impl Volume {
+    pub fn new(path: PathBuf, storage: Storage) -> Volume {
+        Volume { path, storage, is_data: false, has_writable_neighbour: false }
+    }
+
     /// The layers that `--overlay PATH` names, lowest first.
     pub fn open_overlay(path: &Path) -> Result<Vec<Volume>> {
         let file = match Content::open(path)? {
@@ -54,6 +63,10 @@ impl Volume {
 
     /// The file system that `--bind PATH:TARGET:image-src=DIR[,id=N]` names.
     pub fn open_data(path: &Path, id: Option<u32>) -> Result<Volume> {
+        Ok(Volume { is_data: true, ..Volume::choose(path, id)? })
+    }
+
+    fn choose(path: &Path, id: Option<u32>) -> Result<Volume> {
         let file = match Content::open(path)? {
             Content::Bare(volume) => return Ok(volume),
             Content::Sif(file) => file,
@@ -84,22 +97,29 @@ impl Volume {
         }
     }
 
+    /// For planning. The last job may still be writing to an ext3 image, since the launch has no lock on it yet.
     pub fn tree(&self) -> Result<Arc<dyn Tree>> {
-        Ok(self.open()?.0)
+        Ok(if matches!(self.storage, Storage::Ext(_)) { self.open_with(Writes::Ignored) } else { self.open() }?.0)
     }
 
+    /// Reading fails once the image file has been written over.
     pub fn open(&self) -> Result<OpenTree> {
+        self.open_with(if self.has_writable_neighbour { Writes::MayBeElsewhere } else { Writes::Fatal })
+    }
+
+    fn open_with(&self, writes: Writes) -> Result<OpenTree> {
         let path = &self.path;
-        let damaged = |error| diagnose::damaged(path, error);
+        let (watch, damaged) =
+            (|region: &Region| Watched::new(region.clone(), writes), |error| diagnose::damaged(path, error));
         Ok(match &self.storage {
             Storage::Directory => {
                 (Arc::new(Directory::open(path).map_err(|error| diagnose::unopened(path, &error))?), None)
             }
             Storage::Squashfs(region) => {
-                let squashfs = Arc::new(Squashfs::open(region.clone()).map_err(damaged)?);
+                let squashfs = Arc::new(watch(region).and_then(Squashfs::open_watched).map_err(damaged)?);
                 (squashfs.clone(), Some(squashfs))
             }
-            Storage::Ext(region) => (Arc::new(Ext::open(region.clone()).map_err(damaged)?), None),
+            Storage::Ext(region) => (Arc::new(watch(region).and_then(Ext::open_watched).map_err(damaged)?), None),
         })
     }
 

@@ -205,7 +205,7 @@ mod tests {
     #[test]
     fn only_what_the_kernel_offers_is_relied_on() {
         let folder = tempfile::tempdir().unwrap();
-        let tree = Volume { path: folder.path().into(), storage: Storage::Directory }.tree().unwrap();
+        let tree = Volume::new(folder.path().into(), Storage::Directory).tree().unwrap();
         let (tree, features, credit) = (Stubbed::new(tree, &[]), 0.into(), 0.into());
         let filesystem =
             Filesystem { tree, squashfs: None, has_xattrs: false, size: 0, owner: (0, 0), features, credit };

@@ -10,25 +10,32 @@ use std::path::Path;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::Pid;
 
-use crate::report::{self, Level, message};
+use crate::report::{self, Level, Message, message};
 use crate::sys::process::{copy_descriptor, open_pidfd};
 
 /// How long a full pipe may hold up the answer, in milliseconds.
 const PATIENCE: u16 = 1000;
 
 pub fn deliver(asker: u32, image: &Path, error: &io::Error) -> io::Result<()> {
-    let hint = match error.kind() {
-        io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::StaleNetworkFileHandle => {
-            "copy or pull the image again, and never write over an image that a job is using"
-        }
-        _ => "check the file system that holds the image",
-    };
-    let text = message!("cannot read the image {}", image.display()).because(error).hint(hint);
+    let text = explain(image, error);
     let mut stderr = borrow_stderr(asker)?;
     if poll(&mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)], PATIENCE)? == 0 {
         return Err(io::ErrorKind::TimedOut.into());
     }
     stderr.write_all(report::render(Level::Error, text).as_bytes())
+}
+
+fn explain(image: &Path, error: &io::Error) -> Message {
+    let failure = message!("cannot read the image {}", image.display());
+    match error.kind() {
+        io::ErrorKind::StaleNetworkFileHandle => failure
+            .because("it was replaced or deleted from another node, and NFS then takes it from running jobs")
+            .hint("give a new version a new name: on NFS, even `mv` onto the old name ends the jobs that use it"),
+        io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => failure
+            .because(error)
+            .hint("copy or pull the image again, and give a new version a new name while jobs use the old one"),
+        _ => failure.because(error).hint("check the file system that holds the image"),
+    }
 }
 
 /// A true copy shares the job's offset in a log file and works for a socket. Old and hardened kernels give none.

@@ -6,7 +6,7 @@
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::cache::blocks::DiskBlockCache;
 use crate::format::squashfs::read::Squashfs;
@@ -28,6 +28,9 @@ pub struct Reader {
 impl Reader {
     pub fn open(volume: &Volume, settings: &SpeedSettings) -> Result<Reader> {
         let (tree, squashfs) = volume.open()?;
+        if let Some(squashfs) = &squashfs {
+            squashfs.spread_samples().with_context(|| format!("cannot read {}", volume.path.display()))?;
+        }
         Ok(Reader::new(volume, tree, squashfs, settings))
     }
 
@@ -39,7 +42,11 @@ impl Reader {
 
     /// Only blocks that are read from now on reach the block cache, so none is older than the identity that names it.
     fn new(volume: &Volume, tree: Arc<dyn Tree>, squashfs: Option<Arc<Squashfs>>, settings: &SpeedSettings) -> Reader {
-        let identity = settings.learns().then(|| volume.identity()).flatten();
+        // A profile counts too: it holds the names of files.
+        let learns = settings.learns() && (!volume.is_data || settings.keeps_data());
+        let identity = learns.then(|| volume.identity()).flatten();
+        // A change since the image was opened would give its old tables the new content's name, and with it its blocks.
+        let identity = identity.filter(|_| squashfs.as_ref().is_none_or(|squashfs| squashfs.is_untouched()));
         let mut reader = Reader { volume: volume.clone(), tree, squashfs, identity, block_cache: None };
         if let (Some(squashfs), Some(identity)) = (&reader.squashfs, &reader.identity) {
             let block_cache = Arc::new(DiskBlockCache::new(settings, identity, reader.size()));

@@ -11,6 +11,7 @@ pub mod namespace;
 pub mod process;
 pub mod root;
 pub mod socket;
+pub mod status;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use super::journal::{self, Copy};
 use super::{BLOCK_CACHE_SIZE, Cache, Superblock, damaged};
-use crate::format::region::Region;
+use crate::format::watch::Watched;
 
 /// Metadata is read in pieces of this size. Neighbours are soon wanted too, and on Lustre each request is slow.
 const PIECE_SIZE: u64 = 32 << 10;
 
 pub struct Disk {
-    region: Region,
+    file: Watched,
     block_size: u64,
     /// Blocks whose latest content is in the journal.
     newer: BTreeMap<u64, Copy>,
@@ -34,12 +34,12 @@ impl Deref for Block {
 }
 
 impl Disk {
-    pub fn new(region: Region, superblock: &Superblock) -> Disk {
-        Disk { region, block_size: superblock.block_size, newer: BTreeMap::new(), pieces: Cache::new(BLOCK_CACHE_SIZE) }
+    pub fn new(file: Watched, superblock: &Superblock) -> Disk {
+        Disk { file, block_size: superblock.block_size, newer: BTreeMap::new(), pieces: Cache::new(BLOCK_CACHE_SIZE) }
     }
 
     pub fn size(&self) -> u64 {
-        self.region.length
+        self.file.length()
     }
 
     pub fn replace(&mut self, newer: BTreeMap<u64, Copy>) {
@@ -66,11 +66,11 @@ impl Disk {
     /// Fills `buffer` from consecutive blocks, starting `skip` bytes into the first.
     pub fn read(&self, first: u64, skip: u64, buffer: &mut [u8]) -> io::Result<()> {
         let start = first.checked_mul(self.block_size).and_then(|at| at.checked_add(skip)).ok_or_else(outside)?;
-        self.region.read_exact_at(buffer, start)?;
+        self.file.read_exact_at(buffer, start)?;
         let end = start + buffer.len() as u64;
         for (number, copy) in self.newer.range(start / self.block_size..end.div_ceil(self.block_size)) {
             let mut content = vec![0; self.block_size as usize];
-            self.region.read_exact_at(&mut content, copy.block.saturating_mul(self.block_size))?;
+            self.file.read_exact_at(&mut content, copy.block.saturating_mul(self.block_size))?;
             if copy.is_escaped {
                 content[..4].copy_from_slice(&journal::MAGIC.to_be_bytes());
             }

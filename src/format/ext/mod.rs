@@ -27,6 +27,7 @@ use self::inode::Inode;
 pub use self::superblock::{Superblock, declared_size};
 use super::region::Region;
 use super::tree::{Attributes, Entry, Kind, NodeId, Tree};
+use super::watch::{Watched, Writes};
 use crate::sys::lock;
 
 const ROOT: NodeId = 2;
@@ -43,9 +44,12 @@ pub struct Ext {
 
 impl Ext {
     pub fn open(region: Region) -> io::Result<Ext> {
-        let superblock = Superblock::read(&region)?;
-        let mut ext =
-            Ext { disk: Disk::new(region, &superblock), superblock, listings: Cache::new(LISTING_CACHE_SIZE) };
+        Ext::open_watched(Watched::new(region, Writes::Fatal)?)
+    }
+
+    pub fn open_watched(file: Watched) -> io::Result<Ext> {
+        let superblock = Superblock::read_with(|start| file.read_exact_at(start, 0))?;
+        let mut ext = Ext { disk: Disk::new(file, &superblock), superblock, listings: Cache::new(LISTING_CACHE_SIZE) };
         if ext.superblock.needs_recovery() {
             let newer = journal::committed_blocks(&ext)?;
             ext.disk.replace(newer);

@@ -49,8 +49,13 @@ pub fn declared_size(start: &[u8]) -> Option<u64> {
 
 impl Superblock {
     pub fn read(region: &Region) -> io::Result<Superblock> {
+        Superblock::read_with(|start| region.read_exact_at(start, 0))
+    }
+
+    /// `read` fills its buffer from the start of the file system.
+    pub(super) fn read_with(read: impl FnOnce(&mut [u8]) -> io::Result<()>) -> io::Result<Superblock> {
         let mut start = [0; OFFSET + SIZE];
-        region.read_exact_at(&mut start, 0)?;
+        read(&mut start)?;
         declared_size(&start).ok_or_else(|| damaged("it has no superblock"))?;
         let bytes: [u8; SIZE] = start.array_at(OFFSET);
         let unknown = bytes.u32_at(0x60) & !feature::READABLE;

@@ -19,6 +19,7 @@ pub struct SpeedSettings {
     /// Each user gets a private folder in this one.
     node_cache: Option<PathBuf>,
     node_cache_mib: Option<u64>,
+    keep_data: Option<bool>,
 }
 
 impl SpeedSettings {
@@ -35,6 +36,7 @@ impl SpeedSettings {
         }
         Ok(SpeedSettings {
             learn: variables::switch("LEARN")?.or(self.learn),
+            keep_data: variables::switch("KEEP_DATA")?.or(self.keep_data),
             prefetch: variables::switch("PREFETCH")?.or(self.prefetch),
             node_cache: folders::chosen("NODE_CACHE").or(self.node_cache.filter(|path| path.is_absolute())),
             node_cache_mib: size.transpose()?.or(self.node_cache_mib),
@@ -44,6 +46,11 @@ impl SpeedSettings {
     /// Whether profiles and decompressed blocks are kept and used.
     pub fn learns(&self) -> bool {
         self.learn.unwrap_or(true)
+    }
+
+    /// Whether that goes for data images too.
+    pub fn keeps_data(&self) -> bool {
+        self.keep_data.unwrap_or(false)
     }
 
     /// For `--disable-cache`.

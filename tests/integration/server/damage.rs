@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::time::SystemTime;
 
 use super::sample::{Paused, pack_large};
 use crate::support::*;
@@ -55,16 +54,4 @@ fn an_image_overwritten_under_a_job_never_gives_the_new_bytes() {
     let outcome = paused.resume();
     outcome.stdout_is("paused\nfailed\nfailed\n").stderr_has("Input/output error");
     assert_one_message(&outcome, &scratch, "the file was overwritten while in use");
-}
-
-#[test]
-fn an_image_that_is_touched_and_then_replaced_by_a_rename_goes_on_working() {
-    require!(Fixtures);
-    let scratch = Scratch::new();
-    let content = pack_large(&scratch, 1, 8);
-    let paused = Paused::start(&scratch, "gpurun", "pause; cat /large >copy");
-    File::open(scratch.path("image.sqfs")).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
-    fs::rename(scratch.write("new", "something else"), scratch.path("image.sqfs")).unwrap();
-    paused.resume().succeeds().stderr_is("");
-    assert!(fs::read(scratch.path("copy")).unwrap() == content);
 }

@@ -167,6 +167,18 @@ fn a_folder_that_others_can_write_to_is_not_used() {
 }
 
 #[test]
+fn nothing_of_a_data_image_is_kept_unless_that_is_asked_for() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    pack_large(&scratch, 1, 12);
+    let read = "gpurun -B image.sqfs:/data:image-src=/ $IMG/rootfs sh -c 'cat /data/large; sleep 1' | cmp - root/large";
+    run(&scratch, read);
+    assert_eq!((shelves(&scratch), profiles(&scratch)), Default::default());
+    run(&scratch, &format!("GPURUN_KEEP_DATA=1 {read}"));
+    assert_eq!(shelves(&scratch).len(), 1);
+}
+
+#[test]
 fn learning_can_be_turned_off() {
     require!(Fixtures);
     let scratch = Scratch::new();

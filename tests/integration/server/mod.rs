@@ -4,6 +4,7 @@ mod damage;
 mod files;
 mod launching;
 mod learning;
+mod overwriting;
 mod process;
 mod reader;
 mod sample;

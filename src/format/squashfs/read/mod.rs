@@ -25,6 +25,7 @@ use self::source::Source;
 use self::superblock::Superblock;
 use crate::format::region::Region;
 use crate::format::tree::{Attributes, Entry, NodeId, Tree};
+use crate::format::watch::{Watched, Writes};
 
 const DEFAULT_MEMORY: usize = 32 << 20;
 
@@ -69,7 +70,11 @@ impl From<Vec<u8>> for Piece {
 impl Squashfs {
     /// A file system that is cut short gives `UnexpectedEof`, and one of another version `Unsupported`.
     pub fn open(region: Region) -> io::Result<Squashfs> {
-        let mut source = Source::open(region)?;
+        Squashfs::open_watched(Watched::new(region, Writes::Fatal)?)
+    }
+
+    pub fn open_watched(file: Watched) -> io::Result<Squashfs> {
+        let mut source = Source::open(file)?;
         let superblock = Superblock::parse(source.header())?;
         source.limit(superblock.bytes_used)?;
         let squashfs = Squashfs {
@@ -107,9 +112,19 @@ impl Squashfs {
     }
 
     fn keep_block(&self, position: u64, block: &Arc<Vec<u8>>) {
-        if let Some(block_cache) = self.block_cache.get().filter(|_| !self.source.was_touched()) {
+        if let Some(block_cache) = self.block_cache.get().filter(|_| !self.source.file.was_touched()) {
             block_cache.offer(position, block);
         }
+    }
+
+    /// Whether the image file has still the status that it was opened with.
+    pub fn is_untouched(&self) -> bool {
+        self.source.file.require_same_content().is_ok() && !self.source.file.was_touched()
+    }
+
+    /// See [`Watched::spread_samples`].
+    pub fn spread_samples(&self) -> io::Result<()> {
+        self.source.file.spread_samples(self.superblock.inode_table)
     }
 
     pub fn has_xattrs(&self) -> bool {

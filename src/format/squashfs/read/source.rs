@@ -1,16 +1,15 @@
-//! Reads the image file in aligned windows, and notices when it is changed under a running job.
+//! Reads the image file in aligned windows.
 //!
 //! On Lustre and NFS a request costs milliseconds whatever its size, so the windows widen once reads prove slow.
 
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::cache::Cache;
 use super::{Piece, damaged, superblock};
-use crate::format::region::Region;
+use crate::format::watch::Watched;
 
 const SLOW_READ: Duration = Duration::from_millis(1);
 /// One slow read may be a thread that lost its CPU. This many in a row are the storage.
@@ -26,37 +25,23 @@ pub struct Widths(u64, u64);
 pub const TABLES: Widths = Widths(16 << 10, 512 << 10);
 pub const DATA: Widths = Widths(256 << 10, 1 << 20);
 
-/// The size and modification time of the file. The change time would also move when the file is renamed or unlinked.
-type Stamp = (u64, i64, i64);
-
 pub struct Source {
-    region: Region,
+    pub file: Watched,
+    length: u64,
     header: [u8; superblock::SIZE],
-    stamp: Stamp,
-    was_touched: AtomicBool,
     slow_reads: AtomicU32,
     exact_reads: AtomicU32,
     windows: Cache<Vec<u8>>,
 }
 
 impl Source {
-    pub fn open(region: Region) -> io::Result<Source> {
-        let stamp = stamp(&region)?;
-        let region = Region { length: region.length.min(stamp.0.saturating_sub(region.start)), ..region };
-        let mut header = [0; superblock::SIZE];
-        if region.length < header.len() as u64 {
-            return Err(cut_short(header.len() as u64, region.length));
+    pub fn open(file: Watched) -> io::Result<Source> {
+        let (length, mut header) = (file.length(), [0; superblock::SIZE]);
+        if length < header.len() as u64 {
+            return Err(cut_short(header.len() as u64, length));
         }
-        region.read_exact_at(&mut header, 0)?;
-        Ok(Source {
-            region,
-            header,
-            stamp,
-            was_touched: false.into(),
-            slow_reads: 0.into(),
-            exact_reads: 0.into(),
-            windows: Cache::new(Vec::len),
-        })
+        file.read_exact_at(&mut header, 0)?;
+        Ok(Source { file, length, header, slow_reads: 0.into(), exact_reads: 0.into(), windows: Cache::new(Vec::len) })
     }
 
     pub fn header(&self) -> &[u8; superblock::SIZE] {
@@ -65,15 +50,11 @@ impl Source {
 
     /// Keeps later reads within the first `length` bytes, all of which must exist.
     pub fn limit(&mut self, length: u64) -> io::Result<()> {
-        if length > self.region.length {
-            return Err(cut_short(length, self.region.length));
+        if length > self.length {
+            return Err(cut_short(length, self.length));
         }
-        self.region.length = length;
+        self.length = length;
         Ok(())
-    }
-
-    pub fn was_touched(&self) -> bool {
-        self.was_touched.load(Relaxed)
     }
 
     pub fn is_slow(&self) -> bool {
@@ -89,7 +70,7 @@ impl Source {
     }
 
     pub fn read(&self, position: u64, length: usize, widths: Widths) -> io::Result<Piece> {
-        let end = position.checked_add(length as u64).filter(|&end| end <= self.region.length);
+        let end = position.checked_add(length as u64).filter(|&end| end <= self.length);
         let end = end.ok_or_else(|| damaged("an offset points outside the file system"))?;
         let count_exact = |count| (count < EXACT_READS).then_some(count + 1);
         if widths == DATA && !self.is_slow() && self.exact_reads.fetch_update(Relaxed, Relaxed, count_exact).is_ok() {
@@ -111,37 +92,15 @@ impl Source {
     }
 
     fn fetch(&self, start: u64, width: u64) -> io::Result<Vec<u8>> {
-        let mut window = vec![0; width.min(self.region.length - start) as usize];
+        let mut window = vec![0; width.min(self.length - start) as usize];
         let began = Instant::now();
-        let outcome = self.region.read_exact_at(&mut window, start);
+        let outcome = self.file.read_exact_at(&mut window, start);
         let is_slow = began.elapsed() > SLOW_READ;
         let _ = self.slow_reads.fetch_update(Relaxed, Relaxed, |streak| {
             (streak < SLOW_STREAK).then_some(if is_slow { streak + 1 } else { 0 })
         });
-        self.require_same_content()?;
         outcome.map(|()| window)
     }
-
-    /// A file that was only touched, as people do to escape a purge, still has its superblock and goes on working.
-    fn require_same_content(&self) -> io::Result<()> {
-        let now = stamp(&self.region)?;
-        if now == self.stamp {
-            return Ok(());
-        }
-        self.was_touched.store(true, Relaxed);
-        if now.0 < self.region.start + self.region.length {
-            return Err(damaged("the file was cut short or overwritten while in use"));
-        }
-        let mut header = [0; superblock::SIZE];
-        self.region.read_exact_at(&mut header, 0)?;
-        if header == self.header { Ok(()) } else { Err(damaged("the file was overwritten while in use")) }
-    }
-}
-
-fn stamp(region: &Region) -> io::Result<Stamp> {
-    let metadata = region.file.metadata()?;
-    let size = if metadata.is_file() { metadata.len() } else { u64::MAX };
-    Ok((size, metadata.mtime(), metadata.mtime_nsec()))
 }
 
 fn cut_short(expected: u64, actual: u64) -> io::Error {
