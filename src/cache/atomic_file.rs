@@ -75,6 +75,15 @@ impl AtomicFile {
         unwritable(&self.folder, error)
     }
 
+    /// Call it before reading the file back. A network file system tells of a full disk only when asked, and meanwhile
+    /// shows the file cut short.
+    pub fn settle(&self) -> Result<()> {
+        if self.name.is_some() {
+            self.file.sync_data().map_err(|error| self.failure(&error))?;
+        }
+        Ok(())
+    }
+
     /// A path that opens the file in this process.
     pub fn path(&self) -> PathBuf {
         self.name.as_deref().map_or_else(|| own_link(&self.file), Path::to_owned)
@@ -146,7 +155,7 @@ pub fn unwritable(folder: &Path, error: &io::Error) -> Error {
         _ => None,
     };
     let failure = message!("cannot write in {}: {}", folder.display(), errno.desc().to_lowercase());
-    remedy.into_iter().fold(failure, Message::hint).into()
+    remedy.into_iter().fold(Message { errno: Some(errno as i32), ..failure }, Message::hint).into()
 }
 
 /// A path that opens what `file` has open, whatever its name is now.

@@ -12,13 +12,17 @@
 //! ```
 
 use std::fmt::Display;
-use std::fs;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use nix::fcntl::AT_FDCWD;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, FcntlArg, fcntl};
 use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::statfs::{NFS_SUPER_MAGIC, fstatfs};
 use nix::sys::time::TimeSpec;
 use oci_spec::image::Digest;
 use serde::{Deserialize, Serialize};
@@ -41,6 +45,7 @@ const FAILURE: &str = "failure";
 
 pub struct Cache {
     root: PathBuf,
+    is_full: AtomicBool,
 }
 
 impl Cache {
@@ -51,7 +56,7 @@ impl Cache {
         let root = folder.join(VERSION);
         folders::make_private(&root)?;
         // Somebody else may have created it in the meantime.
-        require_own(&folder).map(|()| Cache { root })
+        require_own(&folder).map(|()| Cache { root, is_full: false.into() })
     }
 
     /// `key` names the source.
@@ -59,11 +64,17 @@ impl Cache {
         Entry { folder: self.root.join(IMAGES).join(file_name(key)) }
     }
 
-    /// Where a layer is kept. Its digest must be checked at each use.
+    /// From now on it takes no more layers.
+    pub fn note_full(&self) {
+        self.is_full.store(true, Relaxed);
+    }
+
+    /// Where a layer is kept, or is to be. Its digest must be checked at each use.
     pub fn blob(&self, digest: &Digest) -> Option<PathBuf> {
         let folder = self.root.join(BLOBS);
         folders::make_private(&folder).ok()?;
-        Some(folder.join(format!("{}-{}", digest.algorithm(), digest.digest())))
+        let path = folder.join(format!("{}-{}", digest.algorithm(), digest.digest()));
+        (!self.is_full.load(Relaxed) || path.exists()).then_some(path)
     }
 }
 
@@ -172,13 +183,34 @@ impl Entry {
 
     /// Opening the file makes NFS fetch its attributes anew.
     fn time_of(&self, name: &str) -> Option<SystemTime> {
-        fs::File::open(self.folder.join(name)).and_then(|file| file.metadata()?.modified()).ok()
+        File::open(self.folder.join(name)).and_then(|file| file.metadata()?.modified()).ok()
     }
 }
 
 /// By the file server's clock. Says whether it could.
-fn touch(path: &std::path::Path) -> bool {
+fn touch(path: &Path) -> bool {
     utimensat(AT_FDCWD, path, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW, UtimensatFlags::NoFollowSymlink).is_ok()
+}
+
+/// The byte of a cached image that a job's lock is on. It lies in the SIF's header, so no overlay's lock meets it.
+fn first_byte(kind: i32) -> libc::flock {
+    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 1, l_pid: 0 }
+}
+
+/// Elsewhere an open file outlives its name. NFS takes it from the jobs on other nodes, so there they lock it against
+/// `cache clean`. The image server inherits the lock.
+pub fn mark_in_use(image: &File) {
+    if fstatfs(image).is_ok_and(|it| it.filesystem_type() == NFS_SUPER_MAGIC) {
+        let _ = fcntl(image, FcntlArg::F_OFD_SETLK(&first_byte(libc::F_RDLCK)));
+    }
+}
+
+/// Merely asking about locks is not enough: opening the file to write makes a node that was trusted to keep its locks
+/// to itself (a delegation) hand them in.
+pub(super) fn is_in_use(image: &Path) -> bool {
+    let lock = |image: File| fcntl(image, FcntlArg::F_OFD_SETLK(&first_byte(libc::F_WRLCK)));
+    let opened = File::options().write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(image);
+    matches!(opened.map(lock), Ok(Err(Errno::EAGAIN | Errno::EACCES)))
 }
 
 fn file_name(key: impl AsRef<[u8]>) -> String {

@@ -1,5 +1,6 @@
 //! What gpurun keeps, for `cache list` and `cache clean`. Nothing outside its own folders is looked at.
 
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -7,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::folders::{self, require_own};
-use super::images::{BLOBS, Entry, IMAGES, VERSION};
+use super::images::{self, BLOBS, Entry, IMAGES, VERSION};
 use crate::request::settings::Settings;
 use crate::sys::file::remove_tree;
 
@@ -51,9 +52,28 @@ impl Item {
         Item { kind, name, size, age: newest.elapsed().unwrap_or_default(), path }
     }
 
-    pub fn remove(&self) -> Result<()> {
-        remove_tree(&self.path).with_context(|| format!("cannot remove {}", self.path.display()))
+    /// Whether it is, or holds, an image that a job needs to keep its name.
+    pub fn is_in_use(&self) -> bool {
+        let mut files = entries(&self.path).into_iter().chain([self.path.clone()]);
+        self.kind < Type::Blob && files.any(|path| is_image(&path) && images::is_in_use(&path))
     }
+
+    pub fn remove(&self) -> Result<()> {
+        let failed = || format!("cannot remove {}", self.path.display());
+        if self.kind == Type::Node || !self.path.symlink_metadata().is_ok_and(|it| it.is_dir()) {
+            return remove_tree(&self.path).with_context(failed);
+        }
+        entries(&self.path).iter().try_for_each(|path| remove_tree(path)).with_context(failed)?;
+        match std::fs::remove_dir(&self.path) {
+            // What is left is open on NFS, or a job has just put it there.
+            Err(error) if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotFound) => Ok(()),
+            outcome => outcome.with_context(failed),
+        }
+    }
+}
+
+fn is_image(path: &Path) -> bool {
+    path.extension() == Some("sif".as_ref())
 }
 
 pub fn collect(settings: &Settings) -> Result<Vec<Item>> {
@@ -92,8 +112,8 @@ fn add_images(items: &mut Vec<Item>, folder: PathBuf) {
     let kind = clap::ValueEnum::from_str(&record.kind, false).unwrap_or(Type::Oci);
     let mut current = Item::new(kind, Some(record.source.clone()), folder.clone());
     for path in entries(&folder) {
-        if path.extension() == Some("sif".as_ref()) && path != entry.image(&record) {
-            let (_, last_taken) = measure(&path.with_extension(super::images::HELD));
+        if is_image(&path) && path != entry.image(&record) {
+            let (_, last_taken) = measure(&path.with_extension(images::HELD));
             let mut older = Item::new(kind, Some(format!("{} (older version)", record.source)), path);
             older.age = older.age.min(last_taken.elapsed().unwrap_or_default());
             current.size = current.size.saturating_sub(older.size);
@@ -104,10 +124,11 @@ fn add_images(items: &mut Vec<Item>, folder: PathBuf) {
     items.push(current);
 }
 
-/// A link is not followed.
+/// A link is not followed. NFS gives a deleted file that is still open a hidden name, which goes by itself.
 fn entries(folder: &Path) -> Vec<PathBuf> {
     let listing = folder.symlink_metadata().is_ok_and(|it| it.is_dir()).then(|| folder.read_dir());
-    listing.into_iter().flatten().flatten().flatten().map(|entry| entry.path()).collect()
+    let listing = listing.into_iter().flatten().flatten().flatten();
+    listing.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".nfs")).map(|it| it.path()).collect()
 }
 
 /// The space that a tree's files take, and their newest time.

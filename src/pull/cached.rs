@@ -74,23 +74,35 @@ impl<'a> Cached<'a> {
             Some(version) => version,
             None => {
                 let record = answered_record().map_or_else(|| self.update(Purpose::Launch, &before), |it| Ok(Some(it)));
-                let Some(record) = record? else { return Ok(None) };
+                let Some(record) = self.unless_full(record)? else { return Ok(None) };
                 self.hold(&record);
                 self.job.settle(&record.version)
             }
         };
-        let record = self.record_of(&version).map_or_else(|| self.restore(&version, &before), |it| Ok(Some(it)))?;
-        Ok(record.map(|record| entry.image(&record)))
+        let record = self.record_of(&version).map_or_else(|| self.restore(&version, &before), |it| Ok(Some(it)));
+        Ok(self.unless_full(record)?.map(|record| entry.image(&record)))
     }
 
     /// Like [`Cached::for_launch`].
     pub fn for_pull(&self) -> Result<Option<PathBuf>> {
         let before = self.before();
         let _lock = self.entry.lock(self.source, || false);
-        let Some(record) = self.update(Purpose::Pull, &before)? else { return Ok(None) };
+        let Some(record) = self.unless_full(self.update(Purpose::Pull, &before))? else { return Ok(None) };
         self.hold(&record);
         self.job.settle_after_pull(self.source, &record.version);
         Ok(Some(self.entry.image(&record)))
+    }
+
+    /// A cache with no room is no cache. Those who wait hear of it, and the image's layers then go elsewhere too.
+    fn unless_full(&self, outcome: Result<Option<Record>>) -> Result<Option<Record>> {
+        let Some(failure) = outcome.as_ref().err().map(Message::from).filter(Message::is_lack_of_room) else {
+            return outcome;
+        };
+        self.entry.note_failure(&failure);
+        self.fetch.cache().inspect(|cache| cache.note_full());
+        let warning = message!("going without a cache").because(failure).without_hints();
+        report::warning(warning.hint("make room with `gpurun cache clean`, or move the cache with GPURUN_CACHEDIR"));
+        Ok(None)
     }
 
     fn before(&self) -> Before {

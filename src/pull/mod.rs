@@ -61,7 +61,7 @@ pub fn open(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> R
     let job = FirstAnswer::about(&source, fetch);
     let entry = Cached::find(&source, fetch, &job);
     if let Some(path) = entry.as_ref().and_then(Cached::ready_image) {
-        return Image::open(&path);
+        return Image::open(&path).inspect(mark_in_use);
     }
     let (path, is_temporary) = child::run(TASK, || {
         let cached = entry.map_or(Ok(None), |entry| entry.for_launch())?;
@@ -69,11 +69,15 @@ pub fn open(reference: &OsStr, request: &FetchRequest, settings: &Settings) -> R
         let path = cached.map_or_else(|| make_temporary(&source, fetch, &job), Ok)?;
         Ok((path.into_os_string(), is_temporary))
     })?;
-    let image = Image::open(path.as_ref());
+    let image = Image::open(path.as_ref()).inspect(mark_in_use);
     if is_temporary {
         let _ = std::fs::remove_file(path);
     }
     image
+}
+
+fn mark_in_use(image: &Image) {
+    image.root.region().inspect(|region| crate::cache::images::mark_in_use(&region.file));
 }
 
 fn make_temporary(source: &Source, fetch: &Fetch, job: &FirstAnswer) -> Result<PathBuf> {

@@ -18,6 +18,8 @@ pub struct Message {
     pub hints: Vec<String>,
     /// What gpurun ends with, if this is an error and the usual status will not do.
     pub status: Option<u8>,
+    /// The system's error at the bottom of it, if there is one.
+    pub errno: Option<i32>,
 }
 
 /// A [`Message`] from a format string.
@@ -34,18 +36,24 @@ impl Message {
 
     /// Adds what lies behind it, with that cause's hints.
     pub fn because(self, cause: impl Into<Message>) -> Message {
-        let Message { text, hints, status } = cause.into();
+        let Message { text, hints, status, errno } = cause.into();
         let separator = if self.text.is_empty() || text.is_empty() { "" } else { ": " };
         Message {
             text: format!("{}{separator}{text}", self.text),
             hints: [hints, self.hints].concat(),
             status: self.status.or(status),
+            errno: errno.or(self.errno),
         }
     }
 
     /// For use inside a message whose remedy is another, or that needs none.
     pub fn without_hints(self) -> Message {
         Message { hints: Vec::new(), ..self }
+    }
+
+    /// Whether a disk or a quota was full.
+    pub fn is_lack_of_room(&self) -> bool {
+        matches!(self.errno, Some(libc::ENOSPC | libc::EDQUOT))
     }
 
     /// The error for a wrong command line.
@@ -58,7 +66,7 @@ impl Message {
         let system = link.downcast_ref::<io::Error>();
         let errno = link.downcast_ref::<Errno>().copied().or_else(|| system?.raw_os_error().map(Errno::from_raw));
         match (errno, system.and_then(io::Error::get_ref)) {
-            (Some(errno), _) => errno.desc().into(),
+            (Some(errno), _) => Message { errno: Some(errno as i32), ..errno.desc().into() },
             (None, Some(inner)) => Message::of_link(inner),
             (None, None) => link.downcast_ref().cloned().unwrap_or_else(|| link.to_string().into()),
         }

@@ -66,6 +66,9 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
         Action::List { verbose, .. } => report::output(listing(&items, verbose, settings)?)?,
         Action::Clean { force, dry_run, days, .. } => {
             items.retain(|item| item.age >= DAY * days);
+            for item in items.extract_if(.., |item| item.is_in_use()) {
+                report::note(format_args!("keeping {}: a job is running it", report::printable(&item.name)));
+            }
             if dry_run {
                 report::output(format!("{}would remove {}\n", table(items.iter())?, total(items.iter())))?;
             } else if force || items.is_empty() || is_confirmed(&items)? {

@@ -136,6 +136,6 @@ impl std::fmt::Display for Reason {
 impl From<&Reason> for Message {
     fn from(reason: &Reason) -> Message {
         let text = Reason { remedy: None, ..reason.clone() }.to_string();
-        Message { text, hints: reason.remedy.iter().cloned().collect(), status: None }
+        Message { text, hints: reason.remedy.iter().cloned().collect(), ..Message::default() }
     }
 }

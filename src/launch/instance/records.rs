@@ -13,7 +13,7 @@ use crate::cache::folders::make_private;
 use crate::host::allocation::Variables;
 use crate::host::process::Identity;
 use crate::plan::environment::{Container, HostVariables};
-use crate::report::message;
+use crate::report::{self, Message, message};
 use crate::request::capabilities::{Capabilities, Mask};
 use crate::request::launch::Request;
 use crate::request::settings::folders;
@@ -108,6 +108,8 @@ impl Record {
 
 pub struct Records {
     folder: PathBuf,
+    /// Takes the instances that start while `folder` is full.
+    spare: PathBuf,
 }
 
 impl Records {
@@ -118,13 +120,20 @@ impl Records {
         let node = gethostname().unwrap_or_default().to_string_lossy().replace('/', "_");
         let usual = state.map(|state| state.join("gpurun/instances").join(node));
         let folder = usual.filter(|folder| make_private(folder).is_ok());
-        let folder = folder.unwrap_or_else(|| format!("/tmp/gpurun-instances-{}", geteuid()).into());
-        make_private(&folder).map(|()| Records { folder })
+        let spare = PathBuf::from(format!("/tmp/gpurun-instances-{}", geteuid()));
+        let folder = folder.unwrap_or_else(|| spare.clone());
+        make_private(&folder).map(|()| Records { folder, spare })
+    }
+
+    /// Anybody can create its name.
+    fn spare(&self) -> Option<&PathBuf> {
+        Some(&self.spare).filter(|spare| **spare != self.folder && spare.exists() && make_private(spare).is_ok())
     }
 
     /// The running instances, by name.
     pub fn list(&self) -> Result<Vec<Record>> {
         let entries = fs::read_dir(&self.folder).with_context(|| format!("cannot read {}", self.folder.display()))?;
+        let entries = entries.chain(self.spare().and_then(|spare| fs::read_dir(spare).ok()).into_iter().flatten());
         let files =
             entries.flatten().map(|entry| entry.path()).filter(|path| path.extension().is_some_and(|it| it == "json"));
         let mut records: Vec<Record> = files.filter_map(|file| read(&file)).filter(|record| record.is_ready).collect();
@@ -149,16 +158,31 @@ impl Records {
         if read(&self.file(name, "json")).is_some() {
             bail!(message!("an instance called {name} is running already").hint("stop it, or choose another name"));
         }
-        self.save(record)
+        self.remove(name)?;
+        // The record is saved again once the instance stands, which takes room for two.
+        match self.save(record).and_then(|()| self.save(record)).map_err(Message::from) {
+            Err(failure) if failure.is_lack_of_room() => {
+                report::warning(message!("the instance's logs go to {}", self.spare.display()).because(failure));
+                self.remove(name)?;
+                make_private(&self.spare).and_then(|()| Records::save_in(&self.spare, record))
+            }
+            outcome => Ok(outcome?),
+        }
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
+        Records::save_in(self.folder_of(&record.name), record)
+    }
+
+    fn save_in(folder: &Path, record: &Record) -> Result<()> {
         let save = || -> Result<()> {
-            let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
-            std::io::Write::write_all(&mut draft, &serde_json::to_vec(record)?)?;
-            Ok(draft.persist(self.file(&record.name, "json")).map(drop)?)
+            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+            std::io::Write::write_all(draft.as_file_mut(), &serde_json::to_vec(record)?)?;
+            // NFS reports a full quota only now.
+            draft.as_file().sync_data()?;
+            Ok(draft.persist(folder.join(format!("{}.json", record.name))).map(drop)?)
         };
-        save().with_context(|| format!("cannot write to {}", self.folder.display()))
+        save().with_context(|| format!("cannot write to {}", folder.display()))
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
@@ -174,7 +198,11 @@ impl Records {
     }
 
     fn file(&self, name: &str, extension: &str) -> PathBuf {
-        self.folder.join(format!("{name}.{extension}"))
+        self.folder_of(name).join(format!("{name}.{extension}"))
+    }
+
+    fn folder_of(&self, name: &str) -> &Path {
+        self.spare().filter(|spare| spare.join(format!("{name}.json")).exists()).unwrap_or(&self.folder)
     }
 }
 

@@ -108,6 +108,7 @@ fn write(
     let length = writer.finish(&catalogue).map_err(|error| target.failure(&error))?;
     let time = catalogue.newest_time().into();
     drop(catalogue);
+    target.settle()?;
 
     let tree = Squashfs::open(Region { file: target.file.clone(), start: ROOT_OFFSET, length })?;
     let metadata = Metadata::of_tree(&tree).context("cannot read the files in /.singularity.d")?;

@@ -57,6 +57,7 @@ impl Download<'_> {
             outcome
         })?;
         transfer.task.report_done();
+        self.target.settle()?;
         self.target.file.set_len(transfer.length).map_err(|error| self.target.failure(&error))
     }
 

@@ -5,6 +5,7 @@ mod authentication;
 mod cache;
 mod conversion;
 mod faults;
+mod full_cache;
 mod go_clients;
 mod jobs;
 mod layout;
