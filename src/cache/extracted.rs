@@ -1,6 +1,7 @@
 //! Images extracted to the node's own disk, for nodes without FUSE.
 //!
 //! A tree gets its final name only when it is whole. One launch extracts it, under a lock that dies with that launch.
+//! Sites delete old files from temporary folders one by one, so each later launch compares the tree with its `census`.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,8 +11,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
+use super::atomic_file::folder_of;
 use super::eviction::{DAY, Rule, evict};
-use super::folders;
+use super::{census, folders};
 use crate::report::{self, message};
 use crate::request::settings::folders::absolute_variable;
 use crate::request::settings::speed::SpeedSettings;
@@ -25,32 +27,44 @@ const UNFINISHED: Rule = Rule {
     ..Rule::KEEP_ALL
 };
 
+/// A job execs in place, so nothing of ours stays to say that a tree is still in use.
+const LONGER_THAN_ANY_JOB: Duration = DAY.saturating_mul(45);
+
+/// Trees that have lost files, in which jobs may still be running.
+const THINNED: Rule = Rule {
+    longest_unused: LONGER_THAN_ANY_JOB,
+    covers: |path| path.extension() == Some("thinned".as_ref()),
+    remove: |path, _| remove_tree(path),
+    ..Rule::KEEP_ALL
+};
+
 const UNUSED: Rule = Rule {
-    // Longer than any job. A job execs in place, so nothing of ours stays to say that a tree is still in use.
-    longest_unused: DAY.saturating_mul(45),
+    longest_unused: LONGER_THAN_ANY_JOB,
     covers: |path| path.extension() == Some("lock".as_ref()),
     remove: |path, seen| {
         let (lock, partial) = (hold(path)?, path.with_extension("partial"));
         if lock.metadata()?.modified()? != seen.modified()? {
             return Err(io::ErrorKind::ResourceBusy.into());
         }
+        let _ = fs::remove_file(path.with_extension("census"));
         fs::rename(path.with_extension(""), &partial).and_then(|()| remove_tree(&partial))
     },
     ..Rule::KEEP_ALL
 };
 
-/// The tree of the `image` that has this `identity`. If there is none yet, `fill` gets an empty directory.
+/// The tree of the `image` that has this `identity`. If there is none yet, `fill` gets an empty directory, and
+/// returns the least count of entries that the census must find.
 pub fn obtain(
     settings: &SpeedSettings,
     identity: &str,
     image: &Path,
-    fill: impl FnOnce(&Path) -> Result<()>,
+    fill: impl FnOnce(&Path) -> Result<u64>,
 ) -> Result<PathBuf> {
     let folder = folder(settings);
     folder.parent().map_or(Ok(()), folders::make_private)?;
     folders::make_private(&folder)?;
-    let [tree, partial, lock, canary] =
-        ["", ".partial", ".lock", ".canary"].map(|end| folder.join(format!("{identity}{end}")));
+    let [tree, partial, lock, census] =
+        ["", ".partial", ".lock", ".census"].map(|end| folder.join(format!("{identity}{end}")));
 
     let lock = File::create(&lock).with_context(|| format!("cannot create {}", lock.display()))?;
     if lock.try_lock().is_err() && !tree.exists() {
@@ -59,37 +73,45 @@ pub fn obtain(
     lock.lock().with_context(|| format!("cannot lock a file in {}", folder.display()))?;
     // The lock's time is when the tree was last used.
     let _ = lock.set_modified(SystemTime::now());
-    // Sites delete old files from temporary folders one by one. The canary is older than any in the tree.
-    if tree.exists() && canary.exists() {
+    if census::is_whole(&tree, &census) {
         report::debug(format_args!("using {}, extracted earlier", tree.display()));
         return Ok(tree);
     }
 
     report::note(format_args!("running without FUSE: extracting {} to {}", image.display(), folder.display()));
-    evict(&folder, &UNFINISHED, None);
-    evict(&folder, &UNUSED, None);
-    extract_as(&partial, &tree, &canary, fill).map_err(|error| {
+    for rule in [UNFINISHED, UNUSED, THINNED] {
+        evict(&folder, &rule, None);
+    }
+    extract_as(&partial, &tree, &census, fill).map_err(|error| {
         let _ = remove_tree(&partial);
-        let kind = error.root_cause().downcast_ref::<io::Error>().map(io::Error::kind);
         let failure = message!("cannot extract {} to {}", image.display(), folder.display()).because(error);
-        match kind {
-            Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
-                failure.hint("free space with `gpurun cache clean`, or move the node cache to a larger disk")
-            }
-            _ => failure,
+        if failure.is_lack_of_room() {
+            return failure.hint("free space with `gpurun cache clean`, or move the node cache to a larger disk");
         }
+        failure
     })?;
     Ok(tree)
 }
 
-fn extract_as(partial: &Path, finished: &Path, canary: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    remove_tree(finished).and(remove_tree(partial))?;
-    File::create(canary)?;
+fn extract_as(partial: &Path, finished: &Path, census: &Path, fill: impl FnOnce(&Path) -> Result<u64>) -> Result<()> {
+    remove_tree(census).and(remove_tree(partial))?;
+    if finished.exists() {
+        set_aside(finished)?;
+    }
     fs::create_dir(partial)?;
-    fill(partial)?;
+    let made = fill(partial)?;
     // After a crash of the node, a tree with its final name must not hold empty files.
     nix::unistd::syncfs(File::open(partial)?)?;
-    Ok(fs::rename(partial, finished)?)
+    fs::rename(partial, finished)?;
+    census::record(finished, census, made)
+}
+
+/// A running job's mounts follow the tree to its new name.
+fn set_aside(tree: &Path) -> io::Result<()> {
+    let mut name = tempfile::Builder::new();
+    let aside = name.prefix("tree-").suffix(".thinned").tempdir_in(folder_of(tree))?.keep();
+    fs::rename(tree, &aside)?;
+    File::open(aside)?.set_modified(SystemTime::now())
 }
 
 fn hold(lock: &Path) -> io::Result<File> {

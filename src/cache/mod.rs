@@ -12,6 +12,7 @@
 pub mod answers;
 pub mod atomic_file;
 pub mod blocks;
+mod census;
 pub mod decisions;
 mod eviction;
 pub mod extracted;

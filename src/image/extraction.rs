@@ -32,6 +32,11 @@ const HOLE_SIZE: usize = 64 << 10;
 /// Fills the empty directory `into`. `progress` hears of each count of bytes read. Everything belongs to the caller, so
 /// set-id bits are dropped, and so are devices other than an overlay's deletions.
 pub fn extract(tree: &dyn Tree, into: &Path, progress: &mut dyn FnMut(u64)) -> Result<()> {
+    extract_and_count(tree, into, progress).map(drop)
+}
+
+/// Also returns how many files, links and directories it made, but for those in directories that their owner cannot list.
+pub(super) fn extract_and_count(tree: &dyn Tree, into: &Path, progress: &mut dyn FnMut(u64)) -> Result<u64> {
     let root = File::open(into).with_context(|| format!("cannot open {}", into.display()))?;
     let mut extraction = Extraction {
         tree,
@@ -42,11 +47,11 @@ pub fn extract(tree: &dyn Tree, into: &Path, progress: &mut dyn FnMut(u64)) -> R
         seen: HashSet::from([tree.root()]),
         linked: HashMap::new(),
     };
-    extraction.fill(&root, tree.root(), Path::new("."), 0)?;
+    let count = extraction.fill(&root, tree.root(), Path::new("."), 0)?;
     for (path, attributes) in &extraction.directories {
         set_attributes(&root, path.as_os_str(), attributes).with_context(|| failure(path))?;
     }
-    Ok(())
+    Ok(count)
 }
 
 struct Extraction<'a> {
@@ -62,18 +67,22 @@ struct Extraction<'a> {
 }
 
 impl Extraction<'_> {
-    fn fill(&mut self, directory: &File, id: NodeId, path: &Path, depth: usize) -> Result<()> {
+    fn fill(&mut self, directory: &File, id: NodeId, path: &Path, depth: usize) -> Result<u64> {
         ensure!(depth <= MAX_DEPTH, "the image nests directories more than {MAX_DEPTH} deep");
+        let mut count = 0;
         for child in children(self.tree, id).with_context(|| failure(path))? {
             let path = path.join(&child.name);
             if let Some(inner) = self.create(directory, &child, &path).with_context(|| failure(&path))? {
                 ensure!(self.seen.insert(child.id), "the image is damaged: it holds {} twice", path.display());
-                self.fill(&inner, child.id, &path, depth + 1)?;
+                count += self.fill(&inner, child.id, &path, depth + 1)?;
             }
+            count += u64::from(matches!(child.kind, Kind::Directory | Kind::File | Kind::Symlink));
         }
         self.copy_xattrs(id, directory).with_context(|| failure(path))?;
-        self.directories.push((path.to_owned(), self.tree.attributes(id)?));
-        Ok(())
+        let attributes = self.tree.attributes(id)?;
+        let can_be_listed = attributes.permissions & 0o500 == 0o500;
+        self.directories.push((path.to_owned(), attributes));
+        Ok(if can_be_listed { count } else { 0 })
     }
 
     /// Returns the new directory, if that is what the child is.
@@ -150,8 +159,14 @@ fn create_file(parent: &File, name: &OsStr) -> io::Result<File> {
 }
 
 fn set_attributes(parent: &File, name: &OsStr, attributes: &Attributes) -> io::Result<()> {
-    let time = TimeSpec::new(attributes.modified, 0);
-    utimensat(parent, name, &time, &time, UtimensatFlags::NoFollowSymlink)?;
+    // An old time of access would draw the cleaners of temporary folders.
+    utimensat(
+        parent,
+        name,
+        &TimeSpec::UTIME_OMIT,
+        &TimeSpec::new(attributes.modified, 0),
+        UtimensatFlags::NoFollowSymlink,
+    )?;
     if attributes.kind != Kind::Symlink {
         let mode = Mode::from_bits_truncate(attributes.permissions.into()) - Mode::S_ISUID - Mode::S_ISGID;
         fchmodat(parent, name, mode, FchmodatFlags::FollowSymlink)?;

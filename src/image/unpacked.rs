@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use super::extraction::extract_and_count;
 use super::layer::Layer;
-use super::{Storage, Volume, extract};
+use super::{Storage, Volume};
 use crate::cache::extracted;
 use crate::report::progress::Task;
 use crate::request::settings::speed::SpeedSettings;
@@ -19,7 +20,7 @@ impl Volume {
         let identity = self.identity().with_context(|| format!("cannot read {}", self.path.display()))?;
         extracted::obtain(settings, &identity, &self.path, |directory| {
             let task = Task::start("extracting", None);
-            extract(&Layer(self.tree()?), directory, &mut |bytes| task.advance(bytes))
+            extract_and_count(&Layer(self.open()?.0), directory, &mut |bytes| task.advance(bytes))
         })
     }
 }

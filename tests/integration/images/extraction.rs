@@ -39,11 +39,46 @@ fn a_failed_or_killed_extraction_is_never_used() {
 }
 
 #[test]
-fn a_tree_that_a_cleaner_has_thinned_is_extracted_again() {
+fn a_tree_that_a_cleaner_has_thinned_is_extracted_again_and_any_other_is_not() {
+    require!(Fixtures, Program("mksquashfs"));
+    let scratch = Scratch::new();
+    scratch.busybox_root("root");
+    let pack = "echo weights >root/opt/model; touch -d '1 year ago' root/opt/model root/mnt
+        mksquashfs root i.sqfs -noD >&2; gpurun --unsquash i.sqfs true";
+    scratch.bash(pack).run().succeeds();
+    let cleaners = [
+        ("find . -type f -atime +10 -mtime +10 -delete", false),
+        ("find . -type d -exec touch -a {} +", false),
+        ("rm *.lock", false),
+        ("find . -type f -mtime +10 -delete", true),
+        ("find . -type d -empty -mtime +10 -delete", true),
+        (
+            "for tree in */; do touch -r $tree/opt $W/time; rm -f $tree/opt/model; touch -r $W/time $tree/opt; done",
+            true,
+        ),
+        ("rm *.census", true),
+        ("truncate -s 1 *.census", true),
+    ];
+    for (cleaner, is_thinned) in cleaners {
+        let script = format!(
+            "(cd $GPURUN_NODE_CACHE/*/extracted-1; {cleaner}); gpurun --unsquash i.sqfs sh -c 'cat /opt/model; ls /mnt'"
+        );
+        let outcome = scratch.bash(script).run();
+        outcome
+            .prints("weights\n")
+            .check(outcome.stderr.contains("extracting") == is_thinned, "an extraction only then");
+    }
+}
+
+#[test]
+fn a_tree_in_use_is_marked_as_used_each_day_and_outlives_its_replacement() {
     require!(Fixtures);
-    let script = "gpurun --unsquash $IMG/plain.sif true; rm $GPURUN_NODE_CACHE/*/extracted-1/{*.canary,*/etc/marker}
-        gpurun --unsquash $IMG/plain.sif cat /etc/marker";
-    Scratch::new().bash(script).run().prints("fixture\n");
+    let script = r#"launch() { gpurun -q --unsquash $IMG/plain.sif "$@"; }; launch true
+        tree=$(echo $GPURUN_NODE_CACHE/*/extracted-1/*/); touch -a -d '9 days ago' $tree/etc/marker
+        touch -d '2 days ago' $tree/../*.census; launch true; find $tree/etc/marker -atime +1
+        mkfifo up go; launch sh -c 'echo >up; read _ <go; cat /etc/marker' &
+        read _ <up; rm $tree/opt/app/keep.txt; launch cat /opt/app/keep.txt; echo >go; wait $!"#;
+    Scratch::new().bash(script).run().prints("keep\nfixture\n");
 }
 
 #[test]
