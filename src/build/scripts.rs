@@ -22,7 +22,7 @@ use crate::sys::{namespace, process, root};
 
 const POST_SCRIPT: &str = "/.post.script";
 const APT_FOLDER: &str = "/etc/apt/apt.conf.d";
-/// apt checks that it really became its download user, which a single mapped id does not allow.
+/// `--fakeroot` gives apt this through a variable, which `sudo` and `su -` drop. Recipes made from Dockerfiles use them.
 const APT_SETTING: (&str, &str) = ("/etc/apt/apt.conf.d/99gpurun-build", "APT::Sandbox::User \"root\";\n");
 
 /// As in Singularity, `%post -c /bin/bash` runs the script through that command, and other words go to `/bin/sh`.
@@ -34,13 +34,13 @@ fn shell_command(words: &[&str], script: &Path) -> Vec<OsString> {
     start.into_iter().map(OsString::from).chain([script.into()]).collect()
 }
 
-/// Runs a section's command where changing owners and users seems to work.
-fn run(section: &str, mut command: Command, needs_namespace: bool) -> Result<()> {
+/// Runs a section's command. On the host it imitates root, as `--fakeroot` does in the image.
+fn run(section: &str, mut command: Command, is_on_host: bool) -> Result<()> {
     report::note(format_args!("running %{section}"));
     command.stdin(Stdio::null());
     let child = process::spawn(|| {
         umask(Mode::from_bits_truncate(0o022));
-        let prepared = if needs_namespace { namespace::become_root() } else { Ok(()) }.and_then(|()| root::pretend());
+        let prepared = if is_on_host { namespace::become_root().and_then(|()| root::pretend()) } else { Ok(()) };
         let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
         let error = prepared.err().unwrap_or_else(|| command.exec());
         report::error(message!("cannot start %{section}").because(error).hint("`gpurun doctor` checks this node"));

@@ -4,6 +4,7 @@
 
 mod capabilities;
 mod environment;
+mod fakeroot;
 pub mod gpus;
 mod image_name;
 pub mod images;
@@ -79,6 +80,9 @@ pub fn run(plan: &Plan, held: Held, settings: &Settings, background: Option<Back
     drop(volumes);
     staging::enter_container()?;
     capabilities::drop_privileges(plan.isolation.kept_capabilities())?;
+    if plan.isolation.is_fakeroot {
+        fakeroot::imitate(plan.isolation.kept_capabilities());
+    }
     enter_start_directory(&plan.start)?;
     drop(pin);
     if !plan.isolation.resets_umask {
@@ -89,6 +93,9 @@ pub fn run(plan: &Plan, held: Held, settings: &Settings, background: Option<Back
     }
 
     let mut command = environment::evaluate(&plan.environment)?;
+    if plan.isolation.is_fakeroot {
+        command.set_defaults(fakeroot::variables());
+    }
     if is_shut_out {
         command.set_defaults(crate::plan::ranks::no_single_copy());
     }

@@ -65,7 +65,11 @@ pub fn pretend() -> io::Result<()> {
 
     nix::sys::prctl::set_no_new_privs()?;
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // Before Linux 5.16 a filter would otherwise turn speculative stores off, and slow the job down.
+    let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     // SAFETY: `program` points at `filter`, and the kernel copies both before the call returns.
-    Errno::result(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) })?;
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })?;
     Ok(())
 }

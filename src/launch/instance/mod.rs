@@ -97,7 +97,14 @@ pub fn join(record: &Record, environment: &Environment, start: &StartDirectory, 
     }
     let init = supervisor::fork(true, Writers::default())?;
     capabilities::drop_privileges(kept)?;
+    if record.is_fakeroot {
+        super::fakeroot::imitate(kept);
+    }
     super::enter_start_directory(start)?;
     init.map_or(Ok(()), Init::fork_command)?;
-    Err(environment::evaluate(environment)?.find()?.exec())
+    let mut command = environment::evaluate(environment)?;
+    if record.is_fakeroot {
+        command.set_defaults(super::fakeroot::variables());
+    }
+    Err(command.find()?.exec())
 }

@@ -29,7 +29,7 @@ pub struct Record {
     pub init: Identity,
     pub is_ready: bool,
     boot: String,
-    is_fakeroot: bool,
+    pub is_fakeroot: bool,
     pub is_contained: bool,
     pub image: OsString,
     home: OsString,

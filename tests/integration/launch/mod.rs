@@ -2,6 +2,7 @@
 
 mod command_line;
 mod configuration;
+mod fakeroot;
 mod instances;
 mod manual;
 mod mounts;
