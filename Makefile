@@ -15,7 +15,7 @@ BINARY ?= $(RELEASE)
 
 export CARGO CARGO_TARGET_DIR PREFIX DESTDIR SINGULARITY_NAMES
 
-.PHONY: build help demo test test-gpu bench lint man install dist
+.PHONY: build help demo test test-kernels test-gpu bench lint man install dist
 
 build: $(BINARY) ## Build the release binary
 
@@ -25,7 +25,7 @@ $(RELEASE): Cargo.toml Cargo.lock $(shell find src hooks -type f)
 	@touch $@
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-13s %s\n", $$1, $$2 }' Makefile
 
 demo: $(BINARY) ## Build a small image and run a job in it, with or without a GPU
 	images/demo/run "$(BINARY)" "$(CARGO_TARGET_DIR)/demo"
@@ -33,6 +33,11 @@ demo: $(BINARY) ## Build a small image and run a job in it, with or without a GP
 test: ## Install what the tests need and run them; ARGS=NAME picks some
 	@tests/tools/setup || echo "make: the tests that need the missing parts will be skipped" >&2
 	$(CARGO) test --locked --no-fail-fast -- --test-threads=$(TEST_THREADS) $(ARGS)
+
+test-kernels: ## Run launches, layers and NFS on Linux 5.10 and 6.1 under QEMU, as root; ARGS=PATTERN picks some
+	tests/tools/setup guest fixtures
+	$(CARGO) build --locked
+	tests/kernels/run $(CARGO_TARGET_DIR)/debug/gpurun '$(ARGS)'
 
 test-gpu: $(BINARY) ## Run the tests that need an NVIDIA GPU
 	GPURUN="$(abspath $(BINARY))" tests/gpu/run $(ARGS)
