@@ -106,7 +106,8 @@ fn variables_and_commands_keep_every_value_under_gpurun_apptainer_and_a_real_she
     let shown: String = (0..).zip(values).map(|(number, value)| format!("V{number}=<{value}>\n")).collect();
     let show = "show V0 V1 V2 V3 V4 V5 V6";
     let run = format!("[{}][{}]\n", values[1], values.join("]["));
-    for runtime in ["gpurun", "$REAL_APPTAINER"] {
+    s.bash("gpurun run app.sif '$V6'").run().prints(format!("[{}][$V6]\n", values[1]));
+    for runtime in ["GPURUN_EVAL=1 gpurun", "$REAL_APPTAINER"] {
         s.bash(format!("V0=host {runtime} exec app.sif {show}")).run().prints(&shown);
         s.bash(format!("{runtime} run app.sif; {runtime} run --no-eval app.sif")).run().prints(run.repeat(2));
         let arguments = format!(r#"{runtime} run app.sif '$V6' 'a b'; {runtime} run --no-eval app.sif '$V6'"#);
