@@ -50,7 +50,7 @@ def memory(node: Node) -> Iterator[Result]:
             [ "$(readlink "${{status%status}}exe")" != '{node.gpurun}' ] || sed -n 's/^VmHWM://p' "$status"
         done
     """
-    peak = int(node.inside(script).split()[0]) / 1024
+    peak = sum(map(int, node.inside(script).split()[::2])) / 1024
     yield Result("The server's peak memory, importing and reading all of PyTorch", {GPURUN: peak}, AtMost(128), "MiB")
 
 

@@ -35,6 +35,9 @@ pub fn definition() -> clap::Command {
 /// Runs this process's command line and returns the exit status.
 pub fn run() -> u8 {
     let mut arguments = crate::request::arguments();
+    if let Some(status) = crate::serve::watcher::run_if_asked(&arguments) {
+        return status;
+    }
     let persona = Persona::current();
     if program_name() == "run-singularity" {
         arguments.insert(1, "run".into());

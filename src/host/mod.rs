@@ -8,6 +8,7 @@ mod files;
 pub mod group;
 pub mod hooks;
 pub mod libraries;
+pub mod memory;
 pub mod namespaces;
 mod node;
 pub mod nvml;
@@ -31,6 +32,11 @@ pub fn name() -> String {
     nix::unistd::gethostname().map_or_else(|_| "this node".into(), |name| name.to_string_lossy().into_owned())
 }
 
+/// Differs between nodes, and after each start of one.
+pub fn boot_id() -> String {
+    kernel_value("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
 /// The trimmed text of one of the kernel's small files.
 fn kernel_value(path: impl AsRef<Path>) -> Option<String> {
     Some(String::from_utf8_lossy(&std::fs::read(path).ok()?).trim().to_owned())
@@ -51,11 +57,7 @@ fn first_program(directories: impl IntoIterator<Item = PathBuf>, name: &str) -> 
     directories.into_iter().map(|directory| directory.join(name)).find(is_program)
 }
 
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    first_program(search_path("PATH"), name)
-}
-
-/// Also looks off `PATH`. Debian keeps e2fsprogs off a user's, and Apptainer's packages bring their own FUSE programs.
+/// Looks on `PATH` and off it. Debian keeps e2fsprogs off a user's, and Apptainer's packages bring their own fuse2fs.
 pub fn find_system_program(name: &str) -> Option<PathBuf> {
     let off_path = ["/usr/sbin", "/sbin", "/usr/libexec/apptainer/bin"].map(PathBuf::from);
     first_program(search_path("PATH").into_iter().chain(off_path), name)

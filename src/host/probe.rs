@@ -19,6 +19,8 @@ pub struct Probe {
     pub namespaces: nix::Result<()>,
     pub fuse: nix::Result<()>,
     pub overlay: nix::Result<()>,
+    /// Whether overlayfs can replace a directory when it writes to a tmpfs. That mounts before Linux 6.6, but fails.
+    pub overlay_in_memory: nix::Result<()>,
 }
 
 /// Runs in a child. Without namespaces, FUSE is judged by its device alone and the overlay fails as they did.
@@ -27,11 +29,13 @@ pub fn run() -> anyhow::Result<Probe> {
         let namespaces = enter_namespaces();
         let device = File::options().read(true).write(true).open("/dev/fuse").map_err(errno_of);
         let overlay = namespaces.and_then(|()| mount_overlay());
+        let overlay_in_memory = overlay.and_then(|()| replace_directory().map_err(errno_of));
         let fuse = device.and_then(|device| if namespaces.is_ok() { mount_fuse(&device) } else { Ok(()) });
-        Ok([namespaces, fuse, overlay].map(|outcome| outcome.err().map_or(0, |errno| errno as i32)))
+        Ok([namespaces, fuse, overlay, overlay_in_memory].map(|outcome| outcome.err().map_or(0, |errno| errno as i32)))
     })?;
-    let [namespaces, fuse, overlay] = codes.map(|code| if code == 0 { Ok(()) } else { Err(Errno::from_raw(code)) });
-    Ok(Probe { namespaces, fuse, overlay })
+    let [namespaces, fuse, overlay, overlay_in_memory] =
+        codes.map(|code| if code == 0 { Ok(()) } else { Err(Errno::from_raw(code)) });
+    Ok(Probe { namespaces, fuse, overlay, overlay_in_memory })
 }
 
 fn errno_of(error: io::Error) -> Errno {
@@ -46,15 +50,21 @@ fn enter_namespaces() -> nix::Result<()> {
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
     mount(Some("tmpfs"), STAGE, Some("tmpfs"), MsFlags::empty(), NONE)?;
     std::env::set_current_dir(STAGE).map_err(errno_of)?;
-    ["lower", "upper", "work", "merged", "served"].into_iter().try_for_each(std::fs::create_dir).map_err(errno_of)
+    ["lower", "lower/folder", "lower/folder/inner", "upper", "work", "merged", "served"]
+        .into_iter()
+        .try_for_each(std::fs::create_dir)
+        .map_err(errno_of)
 }
 
 fn mount_overlay() -> nix::Result<()> {
-    let attempt = |extra: &str| {
-        let options = format!("lowerdir=lower,upperdir=upper,workdir=work{extra}");
-        mount(Some("overlay"), "merged", Some("overlay"), MsFlags::empty(), Some(options.as_str()))
-    };
-    attempt(",userxattr").or_else(|_| attempt(""))
+    let options = "lowerdir=lower,upperdir=upper,workdir=work,userxattr";
+    mount(Some("overlay"), "merged", Some("overlay"), MsFlags::empty(), Some(options))
+}
+
+fn replace_directory() -> io::Result<()> {
+    std::fs::remove_dir_all("merged/folder")?;
+    std::fs::create_dir_all("merged/folder")?;
+    std::fs::create_dir("merged/folder/inner")
 }
 
 /// Nothing serves this mount, so nothing may touch it.

@@ -8,6 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::ops::ControlFlow;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -58,6 +59,11 @@ impl Directory {
         let directory = Directory { root: Arc::new(root.into()), known: Mutex::default() };
         directory.remember(ROOT, OsStr::new("."), &status);
         Ok(directory)
+    }
+
+    /// The only one that is open until something below the root is read.
+    pub fn root_descriptor(&self) -> RawFd {
+        self.root.as_raw_fd()
     }
 
     fn node(&self, id: NodeId) -> io::Result<Node> {

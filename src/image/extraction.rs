@@ -136,7 +136,7 @@ impl Extraction<'_> {
     fn copy_xattrs(&self, id: NodeId, file: &File) -> io::Result<()> {
         for (name, value) in self.tree.xattrs(id)? {
             let is_kept = name.as_bytes().starts_with(b"user.") && file.set_xattr(&name, &value).is_ok();
-            // A file system without attributes loses them, but a deletion must hold. fuse-overlayfs knows this spelling.
+            // A file system without attributes loses them, but a deletion must hold. The server knows this spelling.
             if !is_kept && name == layer::OPAQUE && file.metadata()?.is_dir() {
                 create_file(file, OsStr::new(layer::OPAQUE_ENTRY))?;
             }
@@ -147,7 +147,7 @@ impl Extraction<'_> {
 
 fn delete_below(parent: &File, name: &OsStr) -> io::Result<()> {
     match mknodat(parent, name, SFlag::S_IFCHR, Mode::empty(), 0) {
-        // Before Linux 5.8 that needs privilege. Such kernels use fuse-overlayfs, which knows this spelling.
+        // Before Linux 5.8 that needs privilege. There the server stacks layers, and knows this spelling.
         Err(Errno::EPERM) => create_file(parent, &layer::whiteout_name(name)).map(drop),
         outcome => Ok(outcome?),
     }

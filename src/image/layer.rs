@@ -13,7 +13,8 @@ use std::sync::Arc;
 use crate::format::tree::{Attributes, Entry, Kind, NodeId, Tree};
 
 pub const OPAQUE: &str = "user.overlay.opaque";
-const OTHER_OPAQUES: [&str; 2] = ["trusted.overlay.opaque", "user.fuseoverlayfs.opaque"];
+pub const FUSE_OPAQUE: &str = "user.fuseoverlayfs.opaque";
+const ROOTS_OPAQUE: &str = "trusted.overlay.opaque";
 /// Without this, the kernel lists the whiteouts of a directory that it has nothing to merge with.
 const ORIGIN: &str = "user.overlay.origin";
 pub const OPAQUE_ENTRY: &str = ".wh..wh..opq";
@@ -32,12 +33,27 @@ pub fn whiteout_name(name: &OsStr) -> OsString {
     OsString::from_iter([OsStr::new(WHITEOUT_PREFIX), name])
 }
 
+pub fn marks_opaque((name, value): &(OsString, Vec<u8>)) -> bool {
+    [OPAQUE, FUSE_OPAQUE, ROOTS_OPAQUE].iter().any(|mark| name == mark) && value == b"y"
+}
+
+/// The directory in which an overlay keeps its files, if it has been used.
+pub fn upper_of(tree: &dyn Tree) -> io::Result<Option<NodeId>> {
+    let Some(id) = tree.lookup(tree.root(), "upper".as_ref())? else { return Ok(None) };
+    Ok((tree.attributes(id)?.kind == Kind::Directory).then_some(id))
+}
+
 /// Keeps the ids of the tree that it wraps.
 pub struct Layer(pub Arc<dyn Tree>);
 
 impl Layer {
     pub fn is_opaque(&self, directory: NodeId) -> io::Result<bool> {
         Ok(self.xattrs(directory)?.iter().any(|(name, value)| name == OPAQUE && value == b"y"))
+    }
+
+    /// Whether there is an entry `.wh.NAME`. Beside a directory of that name, it makes the directory opaque.
+    pub fn is_struck(&self, directory: NodeId, name: &OsStr) -> io::Result<bool> {
+        Ok(self.0.lookup(directory, &whiteout_name(name))?.is_some())
     }
 }
 
@@ -100,11 +116,9 @@ impl Tree for Layer {
             return Ok(Vec::new());
         }
         let mut xattrs = self.0.xattrs(id)?;
-        let marks_opaque = |name: &OsString| name == OPAQUE || OTHER_OPAQUES.iter().any(|other| name == other);
         let is_directory = self.0.attributes(id)?.kind == Kind::Directory;
-        let is_opaque = is_directory
-            && (xattrs.iter().any(|(name, value)| marks_opaque(name) && value == b"y")
-                || self.0.lookup(id, OsStr::new(OPAQUE_ENTRY))?.is_some());
+        let is_opaque =
+            is_directory && (xattrs.iter().any(marks_opaque) || self.0.lookup(id, OsStr::new(OPAQUE_ENTRY))?.is_some());
         xattrs.retain(|(name, _)| !is_bookkeeping(name));
         xattrs.extend(is_opaque.then(|| (OPAQUE.into(), b"y".to_vec())));
         xattrs.extend(is_directory.then(|| (ORIGIN.into(), Vec::new())));

@@ -1,6 +1,6 @@
 //! A stack of layers as one tree, the way that overlayfs shows it to a job.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::ControlFlow;
@@ -17,6 +17,9 @@ use crate::sys::lock;
 /// A node of one layer, by the layer's index.
 type Part = (usize, NodeId);
 
+/// How many directories can be listed piece by piece at once, without being read again for each piece.
+const RECENT_LISTINGS: usize = 8;
+
 pub struct Merged {
     layers: Vec<Layer>,
     known: Mutex<Known>,
@@ -27,13 +30,14 @@ struct Known {
     /// By id: the parts that show through, highest first. Only a directory has more than one.
     nodes: Vec<Arc<[Part]>>,
     ids: HashMap<Part, NodeId>,
+    listings: VecDeque<(NodeId, Arc<[OsString]>)>,
 }
 
 impl Merged {
     /// Takes each tree with the directory in it that is the layer, lowest first.
     pub fn new(layers: Vec<(Arc<dyn Tree>, NodeId)>) -> Merged {
         let roots = layers.iter().map(|(_, root)| *root).enumerate().rev().collect();
-        let known = Known { nodes: vec![roots], ids: HashMap::new() };
+        let known = Known { nodes: vec![roots], ..Known::default() };
         Merged { layers: layers.into_iter().map(|(tree, _)| Layer(tree)).collect(), known: Mutex::new(known) }
     }
 
@@ -41,9 +45,28 @@ impl Merged {
         Ok(lock(&self.known).nodes.get(id as usize).ok_or(Errno::ESTALE)?.clone())
     }
 
+    /// The index of the layer that a node comes from, and its id there.
+    pub fn origin(&self, id: NodeId) -> io::Result<(usize, NodeId)> {
+        Ok(*self.parts(id)?.first().ok_or(Errno::ESTALE)?)
+    }
+
     fn top(&self, id: NodeId) -> io::Result<(&Layer, NodeId)> {
-        let (layer, id) = *self.parts(id)?.first().ok_or(Errno::ESTALE)?;
-        Ok((&self.layers[layer], id))
+        self.origin(id).map(|(layer, id)| (&self.layers[layer], id))
+    }
+
+    /// Of all the layers, deleted ones too.
+    fn names(&self, directory: NodeId) -> io::Result<Arc<[OsString]>> {
+        if let Some((_, names)) = lock(&self.known).listings.iter().find(|(listed, _)| *listed == directory) {
+            return Ok(names.clone());
+        }
+        let mut names = BTreeSet::new();
+        for &(index, directory) in self.parts(directory)?.iter() {
+            names.extend(children(&self.layers[index], directory)?.into_iter().map(|child| child.name));
+        }
+        let (names, listings): (Arc<[OsString]>, _) = (names.into_iter().collect(), &mut lock(&self.known).listings);
+        listings.truncate(RECENT_LISTINGS - 1);
+        listings.push_front((directory, names.clone()));
+        Ok(names)
     }
 }
 
@@ -53,12 +76,15 @@ impl Tree for Merged {
     }
 
     fn attributes(&self, id: NodeId) -> io::Result<Attributes> {
-        self.top(id).and_then(|(layer, id)| layer.attributes(id))
+        let attributes = self.top(id).and_then(|(layer, id)| layer.attributes(id))?;
+        // For a directory, 1 says that the number of its subdirectories is not known.
+        Ok(if self.parts(id)?.len() > 1 { Attributes { links: 1, ..attributes } } else { attributes })
     }
 
     fn lookup(&self, directory: NodeId, name: &OsStr) -> io::Result<Option<NodeId>> {
         let mut parts = Vec::new();
-        for &(index, directory) in self.parts(directory)?.iter() {
+        let above = self.parts(directory)?;
+        for (position, &(index, directory)) in above.iter().enumerate() {
             let layer = &self.layers[index];
             let Some(id) = layer.lookup(directory, name)? else { continue };
             let attributes = layer.attributes(id)?;
@@ -66,12 +92,13 @@ impl Tree for Merged {
             if is_directory || (parts.is_empty() && !layer::is_whiteout(&attributes)) {
                 parts.push((index, id));
             }
-            if !is_directory || index == 0 || layer.is_opaque(id)? {
+            let is_lowest = position + 1 == above.len();
+            if !is_directory || is_lowest || layer.is_opaque(id)? || layer.is_struck(directory, name)? {
                 break;
             }
         }
         let Some(&top) = parts.first() else { return Ok(None) };
-        let Known { nodes, ids } = &mut *lock(&self.known);
+        let Known { nodes, ids, .. } = &mut *lock(&self.known);
         Ok(Some(*ids.entry(top).or_insert_with(|| {
             nodes.push(parts.into());
             nodes.len() as NodeId - 1
@@ -84,11 +111,7 @@ impl Tree for Merged {
         position: u64,
         visit: &mut dyn FnMut(Entry) -> ControlFlow<()>,
     ) -> io::Result<()> {
-        let mut names = BTreeSet::new();
-        for &(index, directory) in self.parts(directory)?.iter() {
-            names.extend(children(&self.layers[index], directory)?.into_iter().map(|child| child.name));
-        }
-        list_names(self, directory, &names, position, visit)
+        list_names(self, directory, &*self.names(directory)?, position, visit)
     }
 
     fn read_link(&self, id: NodeId) -> io::Result<PathBuf> {

@@ -6,7 +6,7 @@ mod diagnose;
 pub mod directory;
 mod extraction;
 pub mod layer;
-mod merged;
+pub mod merged;
 pub mod metadata;
 mod oci_sif;
 mod paths;

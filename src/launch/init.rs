@@ -18,7 +18,6 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid};
 
 use super::instance::Background;
-use crate::launch::overlay::Writers;
 use crate::report::LAUNCH_FAILED;
 use crate::sys::process;
 
@@ -31,10 +30,7 @@ pub enum Init {
         mask: SigSet,
     },
     /// It outlasts the command, until it is told to stop.
-    Instance {
-        background: Background,
-        writers: Writers,
-    },
+    Instance(Background),
 }
 
 struct Held {
@@ -53,14 +49,14 @@ impl Init {
                 nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
                 return Ok(mask.thread_set_mask()?);
             }
-            (Init::Instance { background, .. }, None) => return background.become_command(),
+            (Init::Instance(background), None) => return background.become_command(),
             (Init::Supervised { supervisor, .. }, Some(command)) => {
                 process::release_descriptors(&[supervisor.as_raw_fd()]);
                 relay(command, supervisor)
             }
-            (Init::Instance { background, writers }, Some(_)) => {
-                drop(background);
-                process::release_descriptors(&writers.descriptors());
+            (Init::Instance(background), Some(_)) => {
+                let lifeline = background.into_lifeline();
+                process::release_descriptors(lifeline.as_ref().map(AsRawFd::as_raw_fd).as_slice());
                 keep_instance()
             }
         };

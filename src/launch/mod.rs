@@ -45,7 +45,7 @@ pub struct Held {
 }
 
 /// Returns only if the launch fails. With `background`, the container is an instance.
-pub fn run(plan: &Plan, held: Held, settings: &Settings, background: Option<Background>) -> Result<Infallible> {
+pub fn run(plan: &Plan, held: Held, settings: &Settings, mut background: Option<Background>) -> Result<Infallible> {
     let mut volumes = Volumes::prepare(plan, held.reader, settings)?;
     for (folder, mode) in &plan.folders {
         let created = std::fs::DirBuilder::new().recursive(true).mode(*mode).create(folder);
@@ -59,13 +59,16 @@ pub fn run(plan: &Plan, held: Held, settings: &Settings, background: Option<Back
     namespace::isolate(&plan.isolation)?;
     volumes.assemble_root(plan)?;
 
+    let mut writers = std::mem::take(&mut volumes.writers);
+    if let Some(background) = &mut background {
+        background.start_closer(std::mem::take(&mut writers))?;
+    }
     // The fork comes before the mounts, since only a process inside a pid namespace can mount its /proc.
     if plan.isolation.pid {
         namespace::unshare_pids()?;
     }
-    let writers = std::mem::take(&mut volumes.writers);
     let init = match background {
-        Some(background) => Some(background.fork(writers)?),
+        Some(background) => Some(background.fork()?),
         None if plan.isolation.pid => supervisor::fork(plan.isolation.has_init, writers)?,
         None if !writers.is_empty() => supervisor::fork(true, writers)?,
         None => None,

@@ -25,6 +25,12 @@ pub fn apply(plan: &Plan, volumes: &Volumes) -> Result<()> {
     // Under `ulimit -f`, a generated file that is too large must be an error and not a death.
     let was_ignored = sys::process::set_ignored(Signal::SIGXFSZ, true);
     let mut finder = Finder::default();
+    if let Some(home) = &plan.new_home {
+        let made = finder.find(home, true).map_err(Into::into).and_then(|target| mount_point(&target, true));
+        if let Err(error) = made {
+            report::warning(message!("cannot make the home {} in the writable layer", home.display()).because(error));
+        }
+    }
     for (index, mount) in plan.mounts.iter().enumerate() {
         // Such a file is written in place, so that `ldconfig` and `useradd` can replace it.
         let is_on_root = || !plan.mounts[..index].iter().any(|earlier| mount.target.starts_with(&earlier.target));

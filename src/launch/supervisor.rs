@@ -1,8 +1,9 @@
-//! The parent that stays, for a pid namespace or a writable ext3 image. To its caller it is the command: it passes
+//! The parent that stays, for a pid namespace or a layer that keeps changes. To its caller it is the command: it passes
 //! signals on, and ends as the command ended.
 
-use std::io::{Read, Write};
-use std::os::fd::AsRawFd;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -15,7 +16,7 @@ use nix::unistd::Pid;
 use super::capabilities;
 use super::init::Init;
 use crate::launch::overlay::Writers;
-use crate::report::LAUNCH_FAILED;
+use crate::report::{self, LAUNCH_FAILED, Level};
 use crate::sys::process;
 
 /// Returns only in the child, which is to be the init if there is one.
@@ -37,13 +38,20 @@ pub fn fork(has_init: bool, writers: Writers) -> Result<Option<Init>> {
     if writers.is_empty() {
         let _ = capabilities::drop_privileges(0);
     }
-    // When the command closes a pipe, its reader must see the end.
-    process::release_descriptors(&[writers.descriptors(), vec![outer.as_raw_fd()]].concat());
+    // When the command closes a pipe, its reader must see the end. Only a loss of data needs standard error.
+    let stderr =
+        (!writers.is_empty()).then(|| io::stderr().as_fd().try_clone_to_owned().ok()).flatten().map(File::from);
+    let mut kept = writers.descriptors();
+    kept.extend(stderr.iter().map(File::as_raw_fd).chain([outer.as_raw_fd()]));
+    process::release_descriptors(&kept);
     let outcome = supervise(child, has_init.then_some(outer));
-    writers.finish();
+    let losses = writers.finish();
+    for (loss, mut stderr) in losses.iter().filter_map(|loss| Some((loss, stderr.as_ref()?))) {
+        let _ = stderr.write_all(report::render(Level::Error, loss.clone()).as_bytes());
+    }
     match outcome {
-        Ok(status) => process::end_like(status),
-        Err(_) => process::exit_now(LAUNCH_FAILED),
+        Ok(status) if losses.is_empty() || !status.success() => process::end_like(status),
+        _ => process::exit_now(LAUNCH_FAILED),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Gets each of the plan's file systems into the staging area, and stacks the root from them.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,26 +11,27 @@ use super::namespace;
 use super::ranks::Role;
 use super::staging::{self, OWN, ROOT};
 use crate::image::{Storage, Volume};
-use crate::launch::overlay::{self, Lock, Upper, Writers};
+use crate::launch::overlay::{self, Lock, WritableLayer, Writers};
 use crate::plan::Plan;
-use crate::plan::layers::Writes;
+use crate::plan::layers::{Layers, Writes};
 use crate::plan::mount::Access;
-use crate::report::{Hint, message};
+use crate::report::{Hint, Message, message};
 use crate::request::settings::Settings;
-use crate::serve::{Cpu, Export, Reader, Server};
+use crate::serve::{Cpu, Export, Lower, Reader, Server};
 
 /// Where a file system is in the staging area.
 struct Place {
     directory: PathBuf,
-    /// A writable ext3 file system that is still to be mounted there.
-    pending: Option<(Volume, Lock)>,
+    /// A writable ext3 file system that is still to be mounted there, with its index among the writers.
+    pending: Option<(Volume, Lock, usize)>,
 }
 
 pub struct Volumes {
     exports: Vec<Export>,
     root: Place,
-    overlays: Vec<Place>,
-    upper: Upper,
+    /// Set where the kernel stacks the root from these.
+    kernel_overlays: Option<Vec<Place>>,
+    writable: Option<WritableLayer>,
     data: Vec<Place>,
     pub writers: Writers,
 }
@@ -38,40 +39,44 @@ pub struct Volumes {
 impl Volumes {
     /// Runs on the host: takes locks, and extracts what cannot be served.
     pub fn prepare(plan: &Plan, planned: Option<Reader>, settings: &Settings) -> Result<Volumes> {
-        let layers = &plan.layers;
-        let mut placer = Placer {
-            settings,
-            uses_fuse: !plan.is_extracted,
-            planned,
-            exports: Vec::new(),
-            written: 0,
-            writers: Writers::default(),
+        let (layers, mut writers) = (&plan.layers, Writers::default());
+        let mut writable = WritableLayer::lock(&layers.writes, &mut writers)?;
+        let mut placer = Placer { settings, uses_fuse: !plan.is_extracted, planned, exports: Vec::new(), writers };
+        let (root, kernel_overlays) = if layers.is_stacked() && !overlay::is_kernel_to_stack(layers)? {
+            (placer.stack(layers, writable.as_mut())?, None)
+        } else {
+            let root = placer.place(&layers.root, matches!(layers.writes, Writes::Root), layers.is_stacked())?;
+            let overlays = layers.overlays.iter().map(|overlay| placer.place(overlay, false, true));
+            (root, Some(overlays.collect::<Result<_>>()?).filter(|_| layers.is_stacked()))
         };
-        let root = placer.place(&layers.root, matches!(layers.writes, Writes::Root), layers.is_stacked())?;
         require_executable(&root.directory)?;
-        if let Some(export) = placer.exports.first_mut() {
+        if let Some(export) = placer.exports.first_mut().filter(|_| root.directory == served(0)) {
             export.stubs = plan.stubs.clone();
         }
-        let overlays =
-            layers.overlays.iter().map(|overlay| placer.place(overlay, false, true)).collect::<Result<_>>()?;
         let data = plan.data.iter().map(|(volume, access)| placer.place(volume, *access == Access::ReadWrite, false));
         let data = data.collect::<Result<_>>()?;
-        let upper = match &layers.writes {
-            Writes::Nowhere | Writes::Root => Upper::None,
-            Writes::Memory => Upper::Memory,
-            Writes::Overlay(volume) if matches!(volume.storage, Storage::Directory) => {
-                Upper::Directory(staged(&volume.path)?)
-            }
-            Writes::Overlay(volume) => Upper::Ext(volume.clone(), placer.lock(volume)?),
-        };
-        Ok(Volumes { exports: placer.exports, root, overlays, upper, data, writers: placer.writers })
+        Ok(Volumes { exports: placer.exports, root, kernel_overlays, writable, data, writers: placer.writers })
+    }
+
+    /// Whether the server writes a layer, which is this launch's alone.
+    fn is_private(&self) -> bool {
+        self.writable.is_some() && self.kernel_overlays.is_none()
     }
 
     /// Launches with the same key can use one server. `None` means that there is nothing to serve.
     pub fn key(&self) -> Option<u64> {
         let mut hasher = DefaultHasher::new();
         for export in &self.exports {
-            (export.reader.volume.identity(), export.is_layer).hash(&mut hasher);
+            (export.lowers.len(), export.is_layer).hash(&mut hasher);
+            for lower in &export.lowers {
+                match lower {
+                    Lower::Image(reader, top) => (reader.volume.identity(), top).hash(&mut hasher),
+                    Lower::Folder(path, _) => path.hash(&mut hasher),
+                }
+            }
+        }
+        if self.is_private() {
+            RandomState::new().hash_one(Pid::this()).hash(&mut hasher);
         }
         (!self.exports.is_empty()).then(|| hasher.finish())
     }
@@ -81,7 +86,7 @@ impl Volumes {
     pub fn mount(&mut self, role: Role, settings: &Settings) -> Result<Option<(Cpu, Pid)>> {
         let exports = std::mem::take(&mut self.exports);
         let (rendezvous, announcer) = match role {
-            Role::Follower => return own_staging(true).map(|()| None),
+            Role::Follower => return self.own_staging(true).map(|()| None),
             Role::Leader(leader) => {
                 leader.into_parts().map(|(rendezvous, announcer)| (Some(rendezvous), Some(announcer)))?
             }
@@ -96,41 +101,52 @@ impl Volumes {
         }
         let neighbour = cpu.zip(server.as_ref().map(|server| server.pid));
         staging::enter()?;
-        if let Some(mut server) = server {
-            for index in 0..count {
-                std::fs::create_dir(served(index))?;
-                server.mount(index, &served(index)).hint("--unsquash runs an image without FUSE")?;
-            }
-            server.release()?;
+        if !self.is_private() {
+            mount_exports(server.take(), count)?;
         }
         let is_shared = announcer.is_some();
         if let Some(announcer) = announcer {
             announcer.announce();
         }
-        own_staging(is_shared).map(|()| neighbour)
+        self.own_staging(is_shared)?;
+        if self.is_private() {
+            self.writable.take().map(|layer| layer.mount(&mut self.writers)).transpose()?;
+            mount_exports(server, count)?;
+        }
+        Ok(neighbour)
+    }
+
+    fn own_staging(&mut self, is_shared: bool) -> Result<()> {
+        if is_shared {
+            namespace::unshare_mounts()?;
+        }
+        staging::mount_memory(OWN.as_ref(), 0o755).context("cannot mount a tmpfs")?;
+        self.writers.prepare()
     }
 
     pub fn assemble_root(&mut self, plan: &Plan) -> Result<()> {
-        self.writers.prepare()?;
         for place in [&mut self.root].into_iter().chain(&mut self.data) {
-            if let Some((volume, lock)) = place.pending.take() {
+            if let Some((volume, lock, index)) = place.pending.take() {
                 std::fs::create_dir(&place.directory)?;
                 overlay::mount_writable_ext(&volume, lock, &place.directory)?;
+                self.writers.note_mount(index, &place.directory)?;
             }
         }
         let layers = &plan.layers;
-        if layers.is_stacked() {
-            let mut lowers = vec![self.root.directory.clone()];
-            for (place, volume) in self.overlays.iter().zip(&layers.overlays) {
-                lowers.push(layer_top(&place.directory, volume)?);
+        if let Some(overlays) = &self.kernel_overlays {
+            let mut lowers = vec![(self.root.directory.clone(), false)];
+            for (place, volume) in overlays.iter().zip(&layers.overlays) {
+                lowers.push((layer_top(&place.directory, volume)?, matches!(volume.storage, Storage::Directory)));
             }
-            return overlay::mount_stack(&lowers, std::mem::replace(&mut self.upper, Upper::None), ROOT.as_ref());
+            let writable = self.writable.take().map(|layer| layer.mount(&mut self.writers)).transpose()?;
+            return overlay::mount_stack(&lowers, writable.as_deref(), ROOT.as_ref());
         }
         let context = || format!("cannot mount {}", layers.root.path.display());
         staging::bind(&self.root.directory, ROOT.as_ref()).with_context(context)?;
         match layers.writes {
-            Writes::Root => Ok(()),
-            _ => staging::make_read_only(ROOT.as_ref()).with_context(context),
+            Writes::Root | Writes::Memory => Ok(()),
+            Writes::Overlay(_) => self.writers.note_mount(0, ROOT.as_ref()),
+            Writes::Nowhere => staging::make_read_only(ROOT.as_ref()).with_context(context),
         }
     }
 
@@ -145,39 +161,80 @@ struct Placer<'a> {
     /// The root's reader, until the root is placed.
     planned: Option<Reader>,
     exports: Vec<Export>,
-    written: usize,
     writers: Writers,
 }
 
 impl Placer<'_> {
-    fn lock(&mut self, volume: &Volume) -> Result<Lock> {
-        let lock = overlay::lock_for_writing(volume)?;
-        self.writers.add(&lock).map(|()| lock)
+    fn place(&mut self, volume: &Volume, is_writable: bool, is_layer: bool) -> Result<Place> {
+        if is_writable && !matches!(volume.storage, Storage::Directory) {
+            let lock = overlay::lock_for_writing(volume)?;
+            let index = self.writers.add(volume, &lock)?;
+            let directory = Path::new(OWN).join(format!("written-{index}"));
+            return Ok(Place { directory, pending: Some((volume.clone(), lock, index)) });
+        }
+        Ok(match self.open(volume)? {
+            Opened::Folder(directory) => Place { directory: staged(&directory)?, pending: None },
+            Opened::Image(reader) => self.export(Export {
+                lowers: vec![Lower::Image(reader, None)],
+                upper: None,
+                stubs: Vec::new(),
+                is_layer,
+            }),
+        })
     }
 
-    fn place(&mut self, volume: &Volume, is_writable: bool, is_layer: bool) -> Result<Place> {
-        let directory = match volume.storage {
-            Storage::Directory => staged(&volume.path)?,
-            _ if is_writable => {
-                self.written += 1;
-                let pending = Some((volume.clone(), self.lock(volume)?));
-                return Ok(Place { directory: Path::new(OWN).join(format!("written-{}", self.written)), pending });
-            }
-            _ => {
-                if matches!(volume.storage, Storage::Ext(_)) {
-                    overlay::lock_for_reading(volume)?;
-                }
-                if self.uses_fuse {
-                    let reader = self.planned.take().map_or_else(|| Reader::open(volume, &self.settings.speed), Ok)?;
-                    self.exports.push(Export { reader, stubs: Vec::new(), is_layer });
-                    served(self.exports.len() - 1)
-                } else {
-                    staged(&volume.extracted(&self.settings.speed)?)?
-                }
-            }
-        };
-        Ok(Place { directory, pending: None })
+    /// Has the server make the root of all its layers.
+    fn stack(&mut self, layers: &Layers, writable: Option<&mut WritableLayer>) -> Result<Place> {
+        let mut lowers = vec![match self.open(&layers.root)? {
+            Opened::Folder(directory) => Lower::of_folder(directory)?,
+            Opened::Image(reader) => Lower::Image(reader, None),
+        }];
+        for volume in &layers.overlays {
+            lowers.push(match self.open(volume)? {
+                Opened::Folder(directory) => Lower::of_folder(layer_top(&directory, volume)?)?,
+                Opened::Image(reader) if matches!(volume.storage, Storage::Squashfs(_)) => Lower::Image(reader, None),
+                Opened::Image(reader) => Lower::of_ext_overlay(reader)
+                    .with_context(|| format!("cannot read {}", volume.path.display()))?
+                    .ok_or_else(|| lacks_upper(volume))?,
+            });
+        }
+        let upper = writable.map(WritableLayer::for_server).transpose()?;
+        Ok(self.export(Export { lowers, upper, stubs: Vec::new(), is_layer: false }))
     }
+
+    fn export(&mut self, export: Export) -> Place {
+        self.exports.push(export);
+        Place { directory: served(self.exports.len() - 1), pending: None }
+    }
+
+    /// For reading.
+    fn open(&mut self, volume: &Volume) -> Result<Opened> {
+        let planned = self.planned.take();
+        match volume.storage {
+            Storage::Directory => return Ok(Opened::Folder(volume.path.clone())),
+            Storage::Ext(_) => overlay::lock_for_reading(volume)?,
+            Storage::Squashfs(_) => {}
+        }
+        Ok(match self.uses_fuse {
+            true => Opened::Image(planned.map_or_else(|| Reader::open(volume, &self.settings.speed), Ok)?),
+            false => Opened::Folder(volume.extracted(&self.settings.speed)?),
+        })
+    }
+}
+
+enum Opened {
+    /// On the host.
+    Folder(PathBuf),
+    Image(Reader),
+}
+
+fn mount_exports(server: Option<Server>, count: usize) -> Result<()> {
+    let Some(mut server) = server else { return Ok(()) };
+    for index in 0..count {
+        std::fs::create_dir(served(index))?;
+        server.mount(index, &served(index)).hint("--unsquash runs an image without FUSE")?;
+    }
+    server.release()
 }
 
 fn served(index: usize) -> PathBuf {
@@ -198,21 +255,15 @@ fn require_executable(staged: &Path) -> Result<()> {
     Ok(())
 }
 
-fn own_staging(is_shared: bool) -> Result<()> {
-    if is_shared {
-        namespace::unshare_mounts()?;
-    }
-    staging::mount_memory(OWN.as_ref(), 0o755).context("cannot mount a tmpfs")
+fn lacks_upper(overlay: &Volume) -> Message {
+    message!("the overlay {} has no upper directory", overlay.path.display())
+        .hint("use it writable once, or make one with `gpurun overlay create`")
 }
 
 /// An ext3 overlay keeps its files in `upper/`, and so does a directory that has been a writable overlay.
 fn layer_top(directory: &Path, volume: &Volume) -> Result<PathBuf> {
     let upper = directory.join("upper");
     let has_upper = upper.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
-    ensure!(
-        has_upper || !matches!(volume.storage, Storage::Ext(_)),
-        message!("the overlay {} has no upper directory", volume.path.display())
-            .hint("use it writable once, or make one with `gpurun overlay create`")
-    );
+    ensure!(has_upper || !matches!(volume.storage, Storage::Ext(_)), lacks_upper(volume));
     Ok(if has_upper && !matches!(volume.storage, Storage::Squashfs(_)) { upper } else { directory.to_owned() })
 }

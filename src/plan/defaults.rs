@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::home::{Substitute, substitute};
 use super::layers::Writes;
 use super::mount::{Access, KernelFileSystem, Mount, Source};
 use super::{Notices, binds};
@@ -21,6 +22,8 @@ pub struct Defaults {
     pub folders: Vec<(PathBuf, u32)>,
     /// In the container.
     pub home: PathBuf,
+    /// It is to be made in the writable layer.
+    pub is_home_new: bool,
 }
 
 impl Defaults {
@@ -59,6 +62,7 @@ impl Defaults {
 
         let (source, home) = home(request, node);
         let is_wanted = !files.no_home && !files.leaves_out("home");
+        let mut is_home_new = false;
         match source.filter(|_| is_wanted) {
             _ if home == Path::new("/") => {}
             _ if is_wanted && files.is_contained && files.home.is_none() => {
@@ -68,10 +72,20 @@ impl Defaults {
                 mounts.push(Mount::bind(source, &home, Access::ReadWrite, "home directory"))
             }
             missing => {
+                let substitute = substitute(&home, &*node.files, tree, writes, &mounts);
+                let is_kept = matches!(writes, Writes::Root | Writes::Overlay(_));
+                let stand_in = match substitute {
+                    Substitute::Present | Substitute::Created if is_kept => "one in the writable layer",
+                    _ => "a throwaway one",
+                };
                 let warning =
-                    |it: PathBuf| message!("the home {} is not on this node, so a throwaway one is used", it.display());
+                    |it: PathBuf| message!("the home {} is not on this node, so {stand_in} is used", it.display());
                 notices.extend(missing.map(|source| (Level::Warning, warning(source))));
-                mounts.extend(throwaway_home(&home, node, tree, writes, &mounts));
+                match substitute {
+                    Substitute::Present => {}
+                    Substitute::Created => is_home_new = true,
+                    Substitute::Throwaway(mount) => mounts.push(mount),
+                }
             }
         }
 
@@ -86,7 +100,7 @@ impl Defaults {
         }
         mounts.extend(network_files(request, node, &mounts));
         mounts.retain(|mount| !files.leaves_out_path(&mount.target));
-        Ok(Defaults { mounts, folders, home })
+        Ok(Defaults { mounts, folders, home, is_home_new })
     }
 }
 
@@ -139,17 +153,6 @@ fn home(request: &Request, node: &Node) -> (Option<PathBuf>, PathBuf) {
         (None, Some(own)) => (Some(own.clone()), tidy(&own)),
         (None, None) => (None, "/home/user".into()),
     }
-}
-
-/// Kernel and model caches need a writable home. A writable root, or a bind above the home, gives one already.
-fn throwaway_home(home: &Path, node: &Node, tree: &dyn Tree, writes: &Writes, earlier: &[Mount]) -> Option<Mount> {
-    let is_provided = match binds::covering(earlier, home) {
-        Some(Mount { source: Source::Host { path, .. }, target, .. }) => {
-            is_directory(node, &path.join(home.strip_prefix(target).ok()?))
-        }
-        _ => !matches!(writes, Writes::Nowhere) && image::resolve(tree, home).is_ok_and(|found| found.node.is_some()),
-    };
-    (!is_provided).then(|| Mount::new(Source::Throwaway, home, "throwaway home").optional())
 }
 
 fn has(node: &Node, path: impl AsRef<Path>) -> bool {

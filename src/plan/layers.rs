@@ -43,6 +43,19 @@ pub struct Layers {
     /// The read-only layers over the root, lowest first.
     pub overlays: Vec<Volume>,
     pub writes: Writes,
+    pub stacking: Stacking,
+}
+
+/// Who makes one tree of several layers. The server does everything that a plain folder does. The kernel's overlayfs
+/// needs no FUSE, and lets ranks share the image under layers of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stacking {
+    Server,
+    /// The launch tries whether FUSE works.
+    ServerIfAble,
+    /// The launch tries whether overlayfs can replace a directory.
+    KernelIfAble,
+    Kernel,
 }
 
 pub enum Writes {
@@ -54,7 +67,14 @@ pub enum Writes {
 }
 
 impl Layers {
-    pub(super) fn new(request: &LayerRequest, images: &Images, notices: &mut Notices) -> Result<Layers> {
+    /// `has_peers` says that other ranks on the node could share the image.
+    pub(super) fn new(
+        request: &LayerRequest,
+        images: &Images,
+        has_fuse: bool,
+        has_peers: bool,
+        notices: &mut Notices,
+    ) -> Result<Layers> {
         let (image, mut overlays) = (&images.image, images.embedded.clone());
         if matches!(image.root.storage, Storage::Directory) && !is_root_file_system(&*image.tree) {
             // Any directory is a valid image, so a slip such as `gpurun . ls` would only end in a missing command.
@@ -99,15 +119,28 @@ impl Layers {
                     .hint("leave one of them out")
             );
         }
-        Ok(Layers { root: image.root.clone(), overlays, writes })
+        let is_folder = |volume: &Volume| matches!(volume.storage, Storage::Directory);
+        let suits_kernel = !matches!(writes, Writes::Overlay(_)) && !overlays.iter().any(is_folder);
+        let stacking = match writes {
+            _ if !has_fuse => Stacking::Kernel,
+            _ if request.is_extracted && suits_kernel => Stacking::KernelIfAble,
+            _ if request.is_extracted => Stacking::ServerIfAble,
+            Writes::Memory if has_peers && suits_kernel => Stacking::KernelIfAble,
+            _ => Stacking::Server,
+        };
+        Ok(Layers { root: image.root.clone(), overlays, writes, stacking })
     }
 
-    /// If so, a mount point that is created stays behind.
     pub fn keeps_changes(&self) -> bool {
         matches!(self.writes, Writes::Root | Writes::Overlay(_))
     }
 
-    /// Whether the root takes overlayfs.
+    /// Whether a mount point that the image lacks would have to be made in a layer that keeps it.
+    pub fn keeps_mount_points(&self) -> bool {
+        matches!(self.writes, Writes::Root) || self.keeps_changes() && self.stacking == Stacking::Kernel
+    }
+
+    /// Whether the root has more than one layer.
     pub fn is_stacked(&self) -> bool {
         !self.overlays.is_empty() || matches!(self.writes, Writes::Memory | Writes::Overlay(_))
     }

@@ -10,9 +10,11 @@ mod directory;
 pub mod environment;
 mod explain;
 pub mod gpu;
+mod home;
 pub mod layers;
 pub mod mount;
 pub mod ranks;
+mod stand_ins;
 mod stubs;
 #[cfg(test)]
 mod tests;
@@ -43,6 +45,8 @@ pub struct Plan {
     pub data: Vec<(Volume, Access)>,
     /// The folders to make on the host, with their modes.
     pub folders: Vec<(PathBuf, u32)>,
+    /// A home to make in the writable layer, before the mounts.
+    pub new_home: Option<PathBuf>,
     /// In order.
     pub mounts: Vec<Mount>,
     /// The mount points that the image lacks.
@@ -63,13 +67,15 @@ pub type Notices = Vec<(Level, Message)>;
 impl Plan {
     pub fn new(request: &Request, images: &Images, node: &Node, gpus: Option<&Gpus>, check: &Decision) -> Result<Plan> {
         let (tree, isolation, mut notices) = (&*images.image.tree, &request.isolation, Notices::new());
-        let layers = Layers::new(&request.layers, images, &mut notices)?;
+        let has_user_namespace = isolation.is_fakeroot || isolation.user || !node.may_mount;
+        let ranks = Ranks::new(request, node.group, has_user_namespace);
+        let layers = Layers::new(&request.layers, images, node.has_fuse, ranks.meets, &mut notices)?;
         let (user_binds, data) = binds::of_user(&request.files.binds, &images.data, &*node.files, &mut notices)?;
         let mut additions = gpu::additions(request, tree, node, gpus, check, layers.keeps_changes())?;
         notices.append(&mut additions.notices);
 
         let defaults = defaults::Defaults::new(request, node, tree, &layers.writes, &additions.devices, &mut notices)?;
-        let defaults::Defaults { mut mounts, folders, home } = defaults;
+        let defaults::Defaults { mut mounts, folders, home, is_home_new } = defaults;
         // Root's package managers replace these files by renaming, which fails on a mount point.
         if layers.keeps_changes() && (isolation.is_fakeroot || node.account.uid == 0) {
             additions.mounts.retain(|mount| mount.target != Path::new("/etc/ld.so.cache"));
@@ -77,20 +83,22 @@ impl Plan {
             let names = account::files(&node.account, isolation.is_fakeroot, tree, &home);
             mounts.extend(names.into_iter().filter(|mount| !request.files.leaves_out_path(&mount.target)));
         }
+        if layers.keeps_mount_points() {
+            stand_ins::avoid(&mut additions, tree, &*node.files, &mounts, &mut notices);
+        }
         mounts.extend(additions.mounts);
         let binds: Vec<PathBuf> = user_binds.iter().map(|bind| bind.target.clone()).collect();
         binds::insert(&mut mounts, user_binds);
         directory::bind_current(&request.files, &node.current, tree, &mut mounts, binds.len());
         resolve_sources(&mut mounts, &*node.files);
 
-        let has_user_namespace = isolation.is_fakeroot || isolation.user || !node.may_mount;
-        let ranks = Ranks::new(request, node.group, has_user_namespace);
         if ranks.is_isolated {
             additions.variables.defaults.extend(ranks::no_single_copy());
         }
         let start = StartDirectory::new(&request.files, &node.current, &home);
         let (image, instance) = (images.image.path.clone(), request.instance.clone());
         let python_base = images.name.as_ref().and_then(|name| python::user_base(name, &home, &mounts, &binds));
+        let new_home = is_home_new.then(|| home.clone());
         let container = Container { image, home, binds, instance, python_base, host: additions.variables };
         Ok(Plan {
             stubs: stubs::missing(tree, &*node.files, &mounts),
@@ -102,6 +110,7 @@ impl Plan {
             layers,
             data,
             folders,
+            new_home,
             mounts,
             start,
             has_user_namespace,

@@ -33,6 +33,10 @@ pub fn use_singularity_prefixes() {
     SINGULARITY_PREFIXES.store(true, Ordering::Relaxed);
 }
 
+pub fn has_singularity_prefixes() -> bool {
+    SINGULARITY_PREFIXES.load(Ordering::Relaxed)
+}
+
 pub fn is_shown(level: Level) -> bool {
     level as u8 <= LEVEL.load(Ordering::Relaxed)
 }

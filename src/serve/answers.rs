@@ -4,14 +4,16 @@ use std::ffi::OsStr;
 use std::io;
 use std::ops::ControlFlow;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use nix::errno::Errno;
 
-use super::protocol::{Body, Node, Operation, ROOT, Request, feature, node_id, node_number};
-use super::stubs::Stubbed;
-use crate::format::squashfs::read::{Piece, Squashfs};
+use super::lowers::Lowers;
+use super::protocol::{self, Body, Node, Operation, ROOT, Request, feature, node_id, node_number};
+use super::stack::{self, Stack};
+use crate::format::squashfs::read::Piece;
 use crate::format::tree::{Entry, Kind, NodeId, Tree};
 
 const WANTED: u32 = feature::ASYNC_READ
@@ -33,11 +35,10 @@ const CREDIT_PER_LOOKUP: u32 = 16;
 const MOST_CREDIT: u32 = 2048;
 
 pub struct Filesystem {
-    pub tree: Stubbed,
-    /// The same tree where it is SquashFS, whose blocks go to the kernel without a copy.
-    pub squashfs: Option<Arc<Squashfs>>,
+    pub lowers: Arc<Lowers>,
+    /// With a writable layer, this answers everything.
+    pub stack: Option<Stack>,
     pub has_xattrs: bool,
-    pub size: u64,
     /// Every file is the caller's: overlayfs cannot copy up one whose owner is not mapped.
     pub owner: (u32, u32),
     pub features: AtomicU32,
@@ -58,6 +59,21 @@ pub enum Failure {
     Unreadable(io::Error),
 }
 
+impl Failure {
+    pub fn errno(&self) -> Errno {
+        match self {
+            Failure::Refused(errno) => *errno,
+            Failure::Unreadable(_) => Errno::EIO,
+        }
+    }
+}
+
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Failure {
+        Failure::Refused(errno)
+    }
+}
+
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Failure {
         Failure::Unreadable(error)
@@ -68,8 +84,25 @@ impl From<io::Error> for Failure {
 pub type Witness<'a> = &'a mut dyn FnMut(u64, &OsStr, &Node);
 
 impl Filesystem {
+    pub fn request_size(&self) -> usize {
+        if self.stack.is_some() { stack::REQUEST_SIZE } else { protocol::REQUEST_SIZE }
+    }
+
+    /// The image that a node is read from.
+    pub fn image_of(&self, number: u64) -> &Path {
+        let id = self.stack.as_ref().map_or_else(|| Some(self.id(number)), |stack| stack.lower_of(number));
+        self.lowers.image_of(id.unwrap_or(self.id(ROOT)))
+    }
+
+    fn id(&self, number: u64) -> NodeId {
+        if number == ROOT { self.lowers.tree.root() } else { node_id(number) }
+    }
+
     pub fn answer(&self, request: &Request, reply: &mut Reply, witness: Witness) -> Result<(), Failure> {
-        let id = if request.node == ROOT { self.tree.root() } else { node_id(request.node) };
+        if let Some(stack) = &self.stack {
+            return stack.answer(request, reply, witness);
+        }
+        let id = self.id(request.node);
         let body = &mut reply.body;
         // The kernel remembers `ENOSYS`, and does not ask again.
         let needless = Err(Failure::Refused(Errno::ENOSYS));
@@ -80,7 +113,7 @@ impl Filesystem {
                 body.init(read_ahead, offered & WANTED);
             }
             Operation::Lookup(name) => {
-                let node = self.tree.lookup(id, name)?.map(|child| self.node(child)).transpose()?;
+                let node = self.lowers.tree.lookup(id, name)?.map(|child| self.node(child)).transpose()?;
                 node.iter().for_each(|node| witness(request.node, name, node));
                 if node.as_ref().is_some_and(|node| node.attributes.kind != Kind::Directory) {
                     let _ = self
@@ -92,56 +125,45 @@ impl Filesystem {
             Operation::GetAttributes => body.attributes(&self.node(id)?),
             // With `ENOSYS` here, `test -x` would hold for every file.
             Operation::Access { mask } => {
-                let found = self.tree.attributes(id)?;
+                let found = self.lowers.tree.attributes(id)?;
                 if mask & libc::X_OK as u32 != 0 && found.kind != Kind::Directory && found.permissions & 0o111 == 0 {
                     return Err(Failure::Refused(Errno::EACCES));
                 }
             }
-            Operation::ReadLink => body.0.extend(self.tree.read_link(id)?.into_os_string().into_vec()),
+            Operation::ReadLink => body.0.extend(self.lowers.tree.read_link(id)?.into_os_string().into_vec()),
             Operation::Open if has(feature::NO_OPEN) => return needless,
             Operation::OpenDirectory if has(feature::NO_OPENDIR) => return needless,
             Operation::Open | Operation::OpenDirectory => body.opened(),
-            Operation::Read { offset, size } => self.read(id, offset, size as usize, reply)?,
+            Operation::Read { offset, size } => self.lowers.read(id, offset, size as usize, &mut reply.pieces)?,
             Operation::List { position, size, with_attributes } => {
                 self.list(id, position, size as usize, body, with_attributes.then_some(witness))?;
             }
             Operation::GetXattr { .. } if !self.has_xattrs => return needless,
             Operation::GetXattr { name, size } => {
-                let found = self.tree.xattrs(id)?.into_iter().find(|(key, _)| key == name);
+                let found = self.lowers.tree.xattrs(id)?.into_iter().find(|(key, _)| key == name);
                 sized(found.ok_or(Failure::Refused(Errno::ENODATA))?.1, size, body)?;
             }
             Operation::ListXattrs { size } => {
-                let xattrs = self.tree.xattrs(id)?;
+                let xattrs = self.lowers.tree.xattrs(id)?;
                 // Without privilege these cannot be read, and `cp -a` would fail on a name that it was shown.
                 let names =
                     xattrs.iter().map(|(name, _)| name.as_bytes()).filter(|name| !name.starts_with(b"trusted."));
                 sized(names.flat_map(|name| [name, b"\0"].concat()).collect(), size, body)?;
             }
-            Operation::Statistics => body.statistics(self.size),
+            Operation::Statistics => body.statistics(self.lowers.size()),
             Operation::Ioctl => return Err(Failure::Refused(Errno::ENOTTY)),
             Operation::Release | Operation::Notice => {}
-            Operation::Other => return needless,
+            Operation::Sync | Operation::Other => return needless,
         }
         Ok(())
     }
 
     fn number(&self, id: NodeId) -> u64 {
-        if id == self.tree.root() { ROOT } else { node_number(id) }
+        if id == self.lowers.tree.root() { ROOT } else { node_number(id) }
     }
 
     fn node(&self, id: NodeId) -> io::Result<Node> {
-        Ok(Node { number: self.number(id), attributes: self.tree.attributes(id)?, owner: self.owner })
-    }
-
-    fn read(&self, id: NodeId, offset: u64, size: usize, reply: &mut Reply) -> io::Result<()> {
-        if let Some(squashfs) = self.squashfs.as_ref().filter(|_| !self.tree.is_stub(id)) {
-            return squashfs.read_pieces(id, offset, size, &mut |piece| reply.pieces.push(piece));
-        }
-        let mut content = vec![0; size];
-        let length = self.tree.read_at(id, offset, &mut content)?;
-        content.truncate(length);
-        reply.pieces.push(content.into());
-        Ok(())
+        Ok(Node { number: self.number(id), attributes: self.lowers.tree.attributes(id)?, owner: self.owner })
     }
 
     /// With a witness, each name comes with its attributes.
@@ -172,14 +194,14 @@ impl Filesystem {
             let _ = add(Entry { name: name.as_ref(), id, kind: Kind::Directory, next }, true);
         }
         let shift = DOTS.len() as u64;
-        self.tree.list(id, position.saturating_sub(shift), &mut |entry| {
+        self.lowers.tree.list(id, position.saturating_sub(shift), &mut |entry| {
             add(Entry { next: entry.next + shift, ..entry }, false)
         })
     }
 }
 
 /// The caller of an attribute call first asks for the size alone, by offering no room.
-fn sized(bytes: Vec<u8>, room: u32, body: &mut Body) -> Result<(), Failure> {
+pub fn sized(bytes: Vec<u8>, room: u32, body: &mut Body) -> Result<(), Failure> {
     match room as usize {
         0 => body.xattr_size(bytes.len()),
         room if room < bytes.len() => return Err(Failure::Refused(Errno::ERANGE)),
@@ -191,10 +213,11 @@ fn sized(bytes: Vec<u8>, room: u32, body: &mut Body) -> Result<(), Failure> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::image::{Storage, Volume};
+    use crate::serve::Lower;
 
     fn answer(filesystem: &Filesystem, operation: Operation) -> Result<Vec<u8>, Errno> {
-        let (request, mut reply) = (Request { unique: 1, node: ROOT, asker: 1, operation }, Reply::default());
+        let (request, mut reply) =
+            (Request { unique: 1, node: ROOT, asker: 1, operation, code: 0, body: &[] }, Reply::default());
         match filesystem.answer(&request, &mut reply, &mut |_, _, _| ()) {
             Ok(()) => Ok(reply.body.0),
             Err(Failure::Refused(errno)) => Err(errno),
@@ -205,10 +228,9 @@ mod tests {
     #[test]
     fn only_what_the_kernel_offers_is_relied_on() {
         let folder = tempfile::tempdir().unwrap();
-        let tree = Volume::new(folder.path().into(), Storage::Directory).tree().unwrap();
-        let (tree, features, credit) = (Stubbed::new(tree, &[]), 0.into(), 0.into());
-        let filesystem =
-            Filesystem { tree, squashfs: None, has_xattrs: false, size: 0, owner: (0, 0), features, credit };
+        let lowers = Arc::new(Lowers::new(vec![Lower::of_folder(folder.path().into()).unwrap()], &[], false));
+        let (features, credit) = (0.into(), 0.into());
+        let filesystem = Filesystem { lowers, stack: None, has_xattrs: false, owner: (0, 0), features, credit };
         let linux_4_18 = (1 << 22) - 1;
         for (offered, opens_files, opens_directories) in
             [(0, true, true), (linux_4_18, false, true), (!0, false, false)]

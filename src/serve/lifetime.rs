@@ -17,6 +17,7 @@ pub struct Hold;
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        super::watcher::dismiss();
         exit_now(0);
     }
 }

@@ -2,7 +2,9 @@
 
 mod answers;
 mod cpu;
+mod job_stderr;
 mod lifetime;
+mod lowers;
 mod pool;
 mod prefetch;
 mod process;
@@ -12,7 +14,9 @@ mod reader;
 mod resources;
 mod session;
 mod spin;
+mod stack;
 mod stubs;
+pub mod watcher;
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Write};
@@ -26,9 +30,11 @@ use nix::mount::{MsFlags, mount};
 use nix::unistd::{Pid, getegid, geteuid};
 
 pub use self::cpu::{Cpu, Pin};
+pub use self::lowers::Lower;
 pub use self::prefetch::PART_SIZE;
 use self::process::{Assignment, Shared};
 pub use self::reader::Reader;
+pub use self::stack::{Medium, TEMPORARY_PREFIX, Upper};
 pub use self::stubs::Stub;
 use crate::request::settings::Settings;
 use crate::sys::detach::detach;
@@ -39,11 +45,20 @@ const RELEASED: u64 = u64::MAX;
 
 /// One file system to serve.
 pub struct Export {
-    pub reader: Reader,
+    /// Lowest first, and at least one.
+    pub lowers: Vec<Lower>,
+    /// Only the first export can have a writable layer.
+    pub upper: Option<Upper>,
     /// Mount points that the volume lacks. Each path is absolute and free of links; missing parents are implied.
     pub stubs: Vec<Stub>,
-    /// Overlayfs will stack it, and needs its whiteouts and extended attributes.
+    /// The kernel's overlayfs will stack it, and needs its whiteouts and extended attributes.
     pub is_layer: bool,
+}
+
+impl Export {
+    fn has_folders(&self) -> bool {
+        self.upper.is_some() || self.lowers.iter().any(|lower| lower.reader().is_none())
+    }
 }
 
 /// Work that runs on a thread of the server's process, from [`Server::release`] on. The process ends when this has
@@ -68,8 +83,8 @@ impl Control {
 pub struct Server {
     /// Its first thread serves the first export.
     pub pid: Pid,
-    /// Each export's image, and its device until it is mounted.
-    exports: Vec<(PathBuf, Option<File>)>,
+    /// Each export's image, whether it is writable, and its device until it is mounted.
+    exports: Vec<(PathBuf, bool, Option<File>)>,
     device_numbers: Vec<u64>,
     news: PipeWriter,
     options: String,
@@ -97,21 +112,24 @@ impl Server {
         let (listener, news) = io::pipe().context("cannot start the image server")?;
         let mut keep = vec![listener.as_raw_fd()];
         keep.extend(rendezvous.iter().flat_map(|rendezvous| &rendezvous.descriptors));
-        let size = |export: &Export| export.reader.size() as f64;
+        let size =
+            |export: &Export| export.lowers.iter().filter_map(Lower::reader).map(Reader::size).sum::<u64>() as f64;
         let (count, total) = (exports.len() as f64, exports.iter().map(size).sum::<f64>().max(1.0));
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for export in exports {
             let device =
                 File::options().read(true).write(true).open(DEVICE).with_context(|| format!("cannot open {DEVICE}"))?;
             keep.push(device.as_raw_fd());
-            keep.extend(export.reader.descriptors());
-            ours.push((export.reader.volume.path.clone(), Some(device.try_clone()?)));
+            keep.extend(export.lowers.iter().flat_map(Lower::descriptors));
+            keep.extend(export.upper.iter().flat_map(Upper::descriptors));
+            ours.push((export.lowers[0].path().to_owned(), export.upper.is_some(), Some(device.try_clone()?)));
             // Half of the memory is shared out equally, and half by size.
             let memory = (resources::cache_memory() as f64 * (1.0 / count + size(&export) / total) / 2.0) as usize;
             theirs.push(Assignment { export, device, memory, prefetches: settings.speed.prefetches() });
         }
         let cpus = pin.map(|pin| pin.allowed);
-        let pid = detach(&keep, move || process::run(theirs, listener, rendezvous, cpus))
+        let launcher = Pid::this();
+        let pid = detach(&keep, move || process::run(theirs, listener, rendezvous, cpus, launcher))
             .context("cannot start the image server")?;
         // Root's job may change its user. For anyone else the option would shut out their own tools on the host.
         let others = if geteuid().is_root() && has_many_users() { ",allow_other" } else { "" };
@@ -121,11 +139,15 @@ impl Server {
 
     /// Mounts export `index` on the directory `at`. The mount answers requests when this returns.
     pub fn mount(&mut self, index: usize, at: &Path) -> Result<()> {
-        let (image, device) = &mut self.exports[index];
+        let (image, is_writable, device) = &mut self.exports[index];
         let failed = || format!("cannot mount {}", image.display());
         let device = device.take().with_context(failed)?;
-        let options = format!("fd={},{}", device.as_raw_fd(), self.options);
-        let flags = MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+        let (rights, access) = match is_writable {
+            true => (",default_permissions", MsFlags::MS_NOATIME),
+            false => ("", MsFlags::MS_RDONLY),
+        };
+        let options = format!("fd={},{}{rights}", device.as_raw_fd(), self.options);
+        let flags = access | MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
         mount(Some("gpurun"), at, Some("fuse.gpurun"), flags, Some(options.as_str()))
             .map_err(io::Error::from)
             .with_context(failed)?;

@@ -7,16 +7,17 @@ use std::time::{Duration, Instant};
 
 use caps::{CapSet, Capability, CapsHashSet};
 use nix::sched::CpuSet;
-use nix::unistd::{getegid, geteuid};
+use nix::unistd::{Pid, getegid, geteuid};
 
 use super::answers::Filesystem;
 use super::lifetime::{Activity, Hold};
+use super::lowers::Lowers;
 use super::prefetch::Prefetcher;
 use super::resources::Cpus;
-use super::session::{Helpers, Session};
-use super::stubs::Stubbed;
-use super::{Control, Export, RELEASED, Reader, RendezvousThread, resources};
-use crate::image::layer::Layer;
+use super::session::Session;
+use super::stack::Stack;
+use super::{Control, Export, Medium, RELEASED, RendezvousThread, resources, watcher};
+use crate::report::message;
 use crate::sys::memory;
 use crate::sys::process::exit_now;
 
@@ -42,21 +43,22 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    fn into_session(self, shared: &Arc<Shared>, hold: &Arc<Hold>) -> Arc<Session> {
-        let Assignment { export: Export { reader, stubs, is_layer }, device, memory, prefetches } = self;
-        reader.squashfs.iter().for_each(|squashfs| squashfs.set_memory(memory));
-        let (size, prefetcher) = (reader.size(), prefetches.then(|| Prefetcher::new(reader.clone(), memory / 2)));
-        let Reader { volume, tree, squashfs, block_cache, .. } = reader;
-        let filesystem = Filesystem {
-            tree: Stubbed::new(if is_layer { Arc::new(Layer(tree)) } else { tree }, &stubs),
-            has_xattrs: is_layer || squashfs.as_ref().is_none_or(|squashfs| squashfs.has_xattrs()),
-            squashfs,
-            size,
-            owner: (geteuid().as_raw(), getegid().as_raw()),
-            features: 0.into(),
-            credit: 0.into(),
+    /// `None` if the launch is abandoned.
+    fn into_session(self, shared: &Arc<Shared>, hold: &Arc<Hold>) -> Option<Arc<Session>> {
+        let Assignment { export: Export { lowers, stubs, is_layer, upper }, device, memory, prefetches } = self;
+        let (lowers, owner) =
+            (Arc::new(Lowers::new(lowers, &stubs, is_layer)), (geteuid().as_raw(), getegid().as_raw()));
+        let count = lowers.squashfs().count();
+        lowers.squashfs().for_each(|squashfs| squashfs.set_memory(memory / count));
+        let has_images = lowers.readers().next().is_some();
+        let prefetcher = (prefetches && has_images).then(|| Prefetcher::new(lowers.clone(), memory / 2));
+        let stack = match upper {
+            Some(upper) => Some(Stack::new(lowers.clone(), upper, owner)?),
+            None => None,
         };
-        Session::new(device, volume.path, filesystem, Helpers { block_cache, prefetcher }, shared.clone(), hold.clone())
+        let has_xattrs = is_layer || lowers.may_have_xattrs();
+        let filesystem = Filesystem { lowers, stack, has_xattrs, owner, features: 0.into(), credit: 0.into() };
+        Some(Session::new(device, filesystem, prefetcher, shared.clone(), hold.clone()))
     }
 }
 
@@ -66,13 +68,19 @@ pub fn run(
     news: PipeReader,
     rendezvous: Option<RendezvousThread>,
     withheld: Option<CpuSet>,
+    launcher: Pid,
 ) -> u8 {
     let hold = Arc::new(Hold);
     let shared = Arc::new(Shared { cpus: Cpus::new(withheld), activity: Activity::default() });
-    drop_capabilities();
+    let root = assignments.first().map(|first| &first.export);
+    let has_memory_layer =
+        root.and_then(|root| root.upper.as_ref()).is_some_and(|it| matches!(it.medium, Medium::Memory));
+    drop_capabilities(root.is_some_and(Export::has_folders));
+    watcher::remember_launcher(launcher);
     resources::lift_soft_limits();
     memory::keep_freed();
-    let sessions: Vec<_> = assignments.into_iter().map(|assignment| assignment.into_session(&shared, &hold)).collect();
+    let sessions = assignments.into_iter().map(|assignment| assignment.into_session(&shared, &hold));
+    let Some(sessions) = sessions.collect::<Option<Vec<_>>>() else { return 1 };
     let first = sessions.first().cloned();
     if first.is_some() && next_word(&news).is_err() {
         return 1;
@@ -86,7 +94,7 @@ pub fn run(
             start_rendezvous(rendezvous, Control(shared.clone()), hold.clone());
         }
         drop(hold);
-        keep_house(&shared, &sessions)
+        keep_house(&shared, &sessions, has_memory_layer)
     };
     let start_managing = move || resources::spawn("gpurun-house", manage);
     // Starting a thread is a thirtieth of a launch. With one mount and no ranks it can wait, and the job can do without.
@@ -118,22 +126,33 @@ fn follow_launcher(news: PipeReader, sessions: &[Arc<Session>]) -> io::Result<()
     }
     for session in sessions {
         let device = next_word(&news)?;
-        session.helpers.prefetcher.iter().for_each(|prefetcher| prefetcher.set_device(device));
+        session.prefetcher.iter().for_each(|prefetcher| prefetcher.set_device(device));
     }
     Ok(())
 }
 
 fn start_rendezvous(RendezvousThread { run, .. }: RendezvousThread, control: Control, hold: Arc<Hold>) {
-    let _ = resources::spawn("gpurun-ranks", move || {
+    Control::spawn(move || {
         run(control);
         drop(hold);
     });
 }
 
-fn keep_house(shared: &Shared, sessions: &[Arc<Session>]) -> ! {
-    let mut saved = Instant::now();
+impl Control {
+    /// Starts a thread at which ranks meet.
+    pub fn spawn(work: impl FnOnce() + Send + 'static) {
+        if let Err(error) = resources::spawn("gpurun-ranks", work) {
+            let failure = message!("cannot start the thread at which ranks meet, so MPI may fail").because(error);
+            watcher::tell_job(failure.hint("see `ulimit -u`"));
+        }
+    }
+}
+
+fn keep_house(shared: &Shared, sessions: &[Arc<Session>], has_memory_layer: bool) -> ! {
+    let (mut saved, mut unwatched) = (Instant::now(), sessions.first());
     shared.activity.watch(|quiet| {
         shared.cpus.spread();
+        unwatched.take().inspect(|root| root.start_watcher(has_memory_layer));
         !rest_and_save(sessions, quiet, &mut saved)
     })
 }
@@ -147,7 +166,7 @@ fn rest_and_save(sessions: &[Arc<Session>], quiet: Duration, saved: &mut Instant
         memory::return_freed();
     }
     if !quiet.is_zero() || saved.elapsed() >= SAVING_INTERVAL {
-        sessions.iter().flat_map(|session| &session.helpers.prefetcher).for_each(|prefetcher| prefetcher.save());
+        sessions.iter().flat_map(|session| &session.prefetcher).for_each(|prefetcher| prefetcher.save());
         *saved = Instant::now();
     }
     rests
@@ -155,9 +174,13 @@ fn rest_and_save(sessions: &[Arc<Session>], quiet: Duration, saved: &mut Instant
 
 /// Under `--fakeroot` the job has capabilities in its namespace, and the server cannot reach the job's standard error
 /// or root directory without the one for tracing. That gives nothing that the user lacked outside.
-fn drop_capabilities() {
+/// To stand in for that job in folders, it must also get past their modes.
+fn drop_capabilities(has_folders: bool) {
     let is_fakeroot = geteuid().is_root() && !super::has_many_users();
-    let kept: CapsHashSet = is_fakeroot.then_some(Capability::CAP_SYS_PTRACE).into_iter().collect();
+    let mut kept: CapsHashSet = is_fakeroot.then_some(Capability::CAP_SYS_PTRACE).into_iter().collect();
+    if has_folders {
+        kept.extend([Capability::CAP_DAC_OVERRIDE, Capability::CAP_FOWNER]);
+    }
     let _ = caps::clear(None, CapSet::Inheritable);
     let _ = (caps::set(None, CapSet::Effective, &kept), caps::set(None, CapSet::Permitted, &kept));
     let _ = nix::sys::prctl::set_no_new_privs();

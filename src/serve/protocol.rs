@@ -17,7 +17,7 @@ const MAX_WRITE: u32 = 4096;
 const HEADER_SIZE: usize = 40;
 const VERSION: (u32, u32) = (7, 31);
 /// Nothing in an image changes, so every answer holds for as long as the kernel can count.
-const FOREVER: u64 = u32::MAX as u64;
+pub const FOREVER: u64 = u32::MAX as u64;
 
 /// What the kernel offers and the server accepts in `INIT`.
 pub mod feature {
@@ -47,6 +47,9 @@ pub struct Request<'a> {
     /// The thread that asks.
     pub asker: u32,
     pub operation: Operation<'a>,
+    /// The operation as it came, for those that only a writable file system knows.
+    pub code: u32,
+    pub body: &'a [u8],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +83,7 @@ pub enum Operation<'a> {
         size: u32,
     },
     Statistics,
+    Sync,
     Ioctl,
     /// It needs an empty answer.
     Release,
@@ -103,6 +107,7 @@ impl Request<'_> {
             15 => Operation::Read { offset: long(body + 8)?, size: word(body + 16)? },
             17 => Operation::Statistics,
             18 | 29 | 38 => Operation::Release,
+            20 | 30 => Operation::Sync,
             22 => Operation::GetXattr { name: name(body + 8)?, size: word(body)? },
             23 => Operation::ListXattrs { size: word(body)? },
             26 => Operation::Init { read_ahead: word(body + 8)?, offered: word(body + 12)? },
@@ -114,7 +119,14 @@ impl Request<'_> {
             39 => Operation::Ioctl,
             _ => Operation::Other,
         };
-        Some(Request { unique: long(8)?, node: long(16)?, asker: word(32)?, operation })
+        Some(Request {
+            unique: long(8)?,
+            node: long(16)?,
+            asker: word(32)?,
+            operation,
+            code: word(4)?,
+            body: bytes.get(body..)?,
+        })
     }
 }
 
@@ -138,19 +150,23 @@ pub struct Node {
 pub struct Body(pub Vec<u8>);
 
 impl Body {
-    fn words(&mut self, words: &[u32]) {
+    pub fn words(&mut self, words: &[u32]) {
         words.iter().for_each(|word| self.0.extend_from_slice(&word.to_ne_bytes()));
     }
 
-    fn longs(&mut self, longs: &[u64]) {
+    pub fn longs(&mut self, longs: &[u64]) {
         longs.iter().for_each(|long| self.0.extend_from_slice(&long.to_ne_bytes()));
     }
 
     pub fn init(&mut self, read_ahead: u32, features: u32) {
-        let (background, congestion, pages): (u16, u16, u16) = (64, 64, 256);
+        self.init_with(read_ahead, features, 64, MAX_WRITE);
+    }
+
+    pub fn init_with(&mut self, read_ahead: u32, features: u32, background: u16, max_write: u32) {
+        let (congestion, pages): (u16, u16) = (64, 256);
         self.words(&[VERSION.0, VERSION.1, read_ahead, features]);
         self.0.extend([background, congestion].map(u16::to_ne_bytes).as_flattened());
-        self.words(&[MAX_WRITE, 1]);
+        self.words(&[max_write, 1]);
         self.0.extend(pages.to_ne_bytes());
         self.0.resize(64, 0);
     }
@@ -204,7 +220,7 @@ impl Body {
     }
 }
 
-fn type_bits(kind: Kind) -> u32 {
+pub fn type_bits(kind: Kind) -> u32 {
     match kind {
         Kind::Directory => libc::S_IFDIR,
         Kind::File => libc::S_IFREG,

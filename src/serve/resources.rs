@@ -1,5 +1,6 @@
 //! What the job allows the server: CPUs, by affinity and by the control group's quota, and memory.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -7,7 +8,9 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
-use super::lock;
+use super::{lock, watcher};
+use crate::report::Message;
+use crate::sys::process::exit_now;
 
 /// For the caches of all exports together. The rest of the server's 128 MiB is for buffers and for prefetching.
 const CACHE_MEMORY: u64 = 40 << 20;
@@ -74,11 +77,49 @@ pub fn cache_memory() -> usize {
 
 /// The job's soft limits are meant for its command. A server that hit one would take the image away.
 pub fn lift_soft_limits() {
-    for resource in [Resource::RLIMIT_AS, Resource::RLIMIT_DATA, Resource::RLIMIT_CPU, Resource::RLIMIT_NOFILE] {
+    for resource in [
+        Resource::RLIMIT_AS,
+        Resource::RLIMIT_DATA,
+        Resource::RLIMIT_CPU,
+        Resource::RLIMIT_NOFILE,
+        Resource::RLIMIT_FSIZE,
+    ] {
         let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
     }
 }
 
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+/// If the thread dies, the job is told and goes on without it.
+pub fn spawn(name: &'static str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    start(name, move || _ = survive(name, work, watcher::tell_job))
+}
+
+/// For a thread without which the job would wait for ever. If it dies, the server does.
+pub fn spawn_vital(name: &'static str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    start(name, move || {
+        if !survive(name, work, watcher::tell_job) {
+            exit_now(1);
+        }
+    })
+}
+
+fn start(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     std::thread::Builder::new().name(name.into()).stack_size(STACK_SIZE).spawn(work).map(drop)
+}
+
+/// Says whether `work` returned.
+fn survive(name: &str, work: impl FnOnce(), tell: impl FnOnce(Message)) -> bool {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| tell(watcher::explain_thread(name, &*panic))).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_dies_is_named_with_the_cause() {
+        let mut told = String::new();
+        assert!(!survive("gpurun-ranks", || panic!("a rank is lost"), |message| told = message.text));
+        assert_eq!(told, "the image server's thread gpurun-ranks has died: a rank is lost");
+        assert!(survive("gpurun-ranks", || (), |message| panic!("{message}")));
+    }
 }

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -17,26 +16,19 @@ use super::lifetime::Hold;
 use super::pool::Pool;
 use super::prefetch::Prefetcher;
 use super::process::Shared;
-use super::protocol::{self, Operation, REQUEST_SIZE, Request};
+use super::protocol::{self, Operation, Request};
 use super::spin::Spin;
-use super::{lock, read_error, resources};
-use crate::cache::blocks::DiskBlockCache;
+use super::{lock, read_error, resources, watcher};
 
 const MOST_WORKERS: usize = 12;
 /// A launch takes about this many requests. It shares a CPU with one worker, which must not spin or call another.
 const LAUNCH_REQUESTS: usize = 128;
 const LAUNCH_TIME: Duration = Duration::from_millis(20);
 
-/// What makes an export faster, where the settings allow it.
-pub struct Helpers {
-    pub block_cache: Option<Arc<DiskBlockCache>>,
-    pub prefetcher: Option<Arc<Prefetcher>>,
-}
-
 pub struct Session {
-    pub helpers: Helpers,
+    /// Where the settings allow one.
+    pub prefetcher: Option<Arc<Prefetcher>>,
     device: File,
-    image: PathBuf,
     filesystem: Filesystem,
     shared: Arc<Shared>,
     /// Until the mount has gone.
@@ -49,16 +41,14 @@ pub struct Session {
 impl Session {
     pub fn new(
         device: File,
-        image: PathBuf,
         filesystem: Filesystem,
-        helpers: Helpers,
+        prefetcher: Option<Arc<Prefetcher>>,
         shared: Arc<Shared>,
         hold: Arc<Hold>,
     ) -> Arc<Session> {
         Arc::new(Session {
-            helpers,
+            prefetcher,
             device,
-            image,
             filesystem,
             shared,
             hold: Some(hold).into(),
@@ -71,22 +61,27 @@ impl Session {
     /// Call it once the device is mounted: until then it cannot be read.
     pub fn add_worker(self: &Arc<Self>) -> io::Result<()> {
         let session = self.clone();
-        resources::spawn("gpurun-serve", move || session.work(None::<fn()>))
+        resources::spawn_vital("gpurun-serve", move || session.work(None::<fn()>))
     }
 
     /// Lets go of what only speeds up the next request.
     pub fn rest(&self) {
-        self.helpers.block_cache.iter().for_each(|block_cache| block_cache.rest());
-        self.filesystem.squashfs.iter().for_each(|squashfs| squashfs.forget());
+        self.filesystem.lowers.block_caches().for_each(|block_cache| block_cache.rest());
+        self.filesystem.lowers.squashfs().for_each(|squashfs| squashfs.forget());
+        self.filesystem.stack.iter().for_each(|stack| stack.rest());
+    }
+
+    pub fn start_watcher(&self, has_memory_layer: bool) {
+        let _ = watcher::start(&self.device, self.filesystem.lowers.lowest(), has_memory_layer);
     }
 
     pub fn is_on_slow_storage(&self) -> bool {
-        self.filesystem.squashfs.as_ref().is_some_and(|squashfs| squashfs.is_on_slow_storage())
+        self.filesystem.lowers.squashfs().any(|squashfs| squashfs.is_on_slow_storage())
     }
 
     /// Returns when the mount has gone. It calls `after_launch` once the launch is over, if the job lasts that long.
     pub fn work(self: Arc<Self>, mut after_launch: Option<impl FnOnce()>) {
-        let (mut buffer, mut reply) = (vec![0; REQUEST_SIZE], Reply::default());
+        let (mut buffer, mut reply) = (vec![0; self.filesystem.request_size()], Reply::default());
         let mut others_working = self.pool.listen(false);
         let (mut spin, mut was_slow, began) = (Spin::default(), false, Instant::now());
         loop {
@@ -103,10 +98,14 @@ impl Session {
                 Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR | libc::EAGAIN)) => {
                     continue;
                 }
-                Err(_) => return drop(lock(&self.hold).take()),
+                Err(_) => {
+                    self.filesystem.stack.iter().for_each(|stack| stack.close());
+                    return drop(lock(&self.hold).take());
+                }
             };
             let Some(request) = Request::parse(&buffer[..length]) else { continue };
-            let is_slow = matches!(request.operation, Operation::Read { .. }) || self.is_on_slow_storage();
+            let is_slow =
+                matches!(request.operation, Operation::Read { .. } | Operation::Sync) || self.is_on_slow_storage();
             was_slow = is_slow;
             if is_slow && self.pool.leave(self.relief(is_launching)) {
                 // Those that exist go on if no thread can be had.
@@ -114,7 +113,7 @@ impl Session {
             }
             self.serve(&request, &mut reply);
             if is_slow {
-                self.helpers.block_cache.iter().for_each(|block_cache| block_cache.flush());
+                self.filesystem.lowers.block_caches().for_each(|block_cache| block_cache.flush());
                 others_working = self.pool.listen(true);
             }
         }
@@ -150,10 +149,11 @@ impl Session {
 
     fn serve(self: &Arc<Self>, request: &Request, reply: &mut Reply) {
         if matches!(request.operation, Operation::Notice) {
+            self.filesystem.stack.iter().for_each(|stack| stack.notice(request));
             return;
         }
         self.shared.activity.note();
-        let prefetcher = self.helpers.prefetcher.as_ref();
+        let prefetcher = self.prefetcher.as_ref();
         let answer = AssertUnwindSafe(|| {
             prefetcher.inspect(|prefetcher| prefetcher.observe(request, &self.shared.cpus, self.is_on_slow_storage()));
             self.filesystem.answer(request, reply, &mut |parent, name, node| {
@@ -166,7 +166,8 @@ impl Session {
             Failure::Unreadable(error) => {
                 let is_guess = prefetcher.is_some_and(|prefetcher| prefetcher.is_fetcher(request.asker));
                 if !is_guess && !self.has_reported.swap(true, Relaxed) {
-                    self.has_reported.store(read_error::deliver(request.asker, &self.image, &error).is_ok(), Relaxed);
+                    let image = self.filesystem.image_of(request.node);
+                    self.has_reported.store(read_error::deliver(request.asker, image, &error).is_ok(), Relaxed);
                 }
                 Errno::EIO
             }

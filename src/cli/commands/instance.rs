@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::host::{self, allocation::Variables};
 use crate::launch::instance;
+use crate::launch::instance::closer::Closing;
 use crate::launch::instance::records::{Record, Records};
 use crate::plan::StartDirectory;
 use crate::plan::environment::Environment;
@@ -65,7 +66,7 @@ pub fn start(request: Request, pid_file: Option<&PathBuf>, settings: &Settings) 
             .open(&log)
             .with_context(|| format!("cannot open {}", log.display()))
     });
-    record.init = instance::start(&plan, held, settings, [output?, errors?])?;
+    (record.init, record.closer) = instance::start(&plan, held, settings, [output?, errors?])?;
     record.is_ready = true;
     let write_pid = |file: &PathBuf| {
         std::fs::write(file, format!("{}\n", record.init.pid))
@@ -135,6 +136,7 @@ pub fn stop(arguments: Stop) -> Result<u8> {
     if instances.is_empty() {
         return Err(message!("no instance found").hint("`gpurun instance list` shows those on this node").usage());
     }
+    let closings: Vec<Closing> = instances.iter().filter_map(|record| record.closer).map(Closing::watch).collect();
     for record in &instances {
         report::note(format_args!("stopping the instance {} (process {})", record.name, record.init.pid));
         signal(record, if arguments.force { libc::SIGKILL } else { arguments.signal });
@@ -149,7 +151,8 @@ pub fn stop(arguments: Stop) -> Result<u8> {
         }
         records.remove(&record.name)?;
     }
-    Ok(0)
+    let losses = closings.into_iter().flat_map(Closing::wait).map(report::error).count();
+    Ok(if losses == 0 { 0 } else { report::LAUNCH_FAILED })
 }
 
 fn matching(records: &Records, pattern: Option<&str>) -> Result<Vec<Record>> {

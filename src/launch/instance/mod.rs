@@ -1,5 +1,6 @@
 //! Instances: containers that stay, and that later launches join.
 
+pub mod closer;
 pub mod records;
 
 use std::convert::Infallible;
@@ -25,19 +26,27 @@ use crate::request::settings::Settings;
 use crate::sys::process;
 
 const READY: &str = "ready";
+const CLOSER: &str = "closer ";
 
 /// What a launch needs to go on in the background.
 pub struct Background {
     /// For standard input, output and error.
     streams: [File; 3],
-    /// Takes a line with the init's pid, and one that says that the container is ready.
+    /// Takes a line with the init's pid, one with the closer's, and one that says that the container is ready.
     report: PipeWriter,
+    /// Tells the closer that the init lives.
+    lifeline: Option<PipeWriter>,
 }
 
-/// Returns the instance's init once the container stands. Until then, its messages reach the caller.
-pub fn start(plan: &Plan, held: Held, settings: &Settings, [output, errors]: [File; 2]) -> Result<Identity> {
+/// Returns the instance's init and its closer once the container stands. Until then, its messages reach the caller.
+pub fn start(
+    plan: &Plan,
+    held: Held,
+    settings: &Settings,
+    [output, errors]: [File; 2],
+) -> Result<(Identity, Option<Identity>)> {
     let (mut reports, report) = std::io::pipe()?;
-    let background = Background { streams: [File::open("/dev/null")?, output, errors], report };
+    let background = Background { streams: [File::open("/dev/null")?, output, errors], report, lifeline: None };
     let launcher = process::spawn(|| {
         let _ = setsid();
         let Err(error) = super::run(plan, held, settings, Some(background));
@@ -48,15 +57,31 @@ pub fn start(plan: &Plan, held: Held, settings: &Settings, [output, errors]: [Fi
     reports.read_to_string(&mut lines)?;
     let init = lines.lines().find_map(|line| line.parse().ok()).filter(|_| lines.lines().any(|line| line == READY));
     // The launch has printed its own error.
-    init.map(Pid::from_raw).and_then(Identity::of).ok_or_else(|| report::exit(LAUNCH_FAILED))
+    let init = init.map(Pid::from_raw).and_then(Identity::of).ok_or_else(|| report::exit(LAUNCH_FAILED))?;
+    let closer = lines.lines().find_map(|line| line.strip_prefix(CLOSER)?.parse().ok());
+    Ok((init, closer.map(Pid::from_raw).and_then(Identity::of)))
 }
 
 impl Background {
+    /// Call it outside the instance's pid namespace.
+    pub(super) fn start_closer(&mut self, writers: Writers) -> Result<()> {
+        if !writers.is_empty() {
+            let (closer, lifeline) = closer::start(writers, self.streams[2].try_clone()?)?;
+            self.report.write_all(format!("{CLOSER}{closer}\n").as_bytes())?;
+            self.lifeline = Some(lifeline);
+        }
+        Ok(())
+    }
+
+    pub(super) fn into_lifeline(self) -> Option<PipeWriter> {
+        self.lifeline
+    }
+
     /// Returns only in the child, the instance's process 1.
-    pub(super) fn fork(mut self, writers: Writers) -> Result<Init> {
+    pub(super) fn fork(mut self) -> Result<Init> {
         SigSet::all().thread_set_mask()?;
         let Some(init) = process::fork().context("cannot start the instance")? else {
-            return Ok(Init::Instance { background: self, writers });
+            return Ok(Init::Instance(self));
         };
         let _ = self.report.write_all(format!("{init}\n").as_bytes());
         process::exit_now(0)

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::folders::make_private;
 use crate::host::allocation::Variables;
+use crate::host::boot_id;
 use crate::host::process::Identity;
 use crate::plan::environment::{Container, HostVariables};
 use crate::report::{self, Message, message};
@@ -27,6 +28,9 @@ pub struct Record {
     pub name: String,
     /// While the instance starts, this is the process that starts it.
     pub init: Identity,
+    /// The process that ends once the instance's writable layers are closed.
+    #[serde(default)]
+    pub closer: Option<Identity>,
     pub is_ready: bool,
     boot: String,
     pub is_fakeroot: bool,
@@ -52,6 +56,7 @@ impl Record {
             version: VERSION,
             name: container.instance.clone().context("the launch is no instance")?,
             init: Identity::of(Pid::this()).context("cannot read /proc")?,
+            closer: None,
             is_ready: false,
             boot: boot_id(),
             is_fakeroot: request.isolation.is_fakeroot,
@@ -210,8 +215,4 @@ impl Records {
 fn read(file: &Path) -> Option<Record> {
     let record: Record = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
     (record.version == VERSION && record.boot == boot_id() && record.init.is_running()).then_some(record)
-}
-
-fn boot_id() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }

@@ -1,13 +1,12 @@
 //! Writes to ext3 images, through fuse2fs.
 
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{getegid, geteuid};
 
-use super::helper::{FUSE2FS, Helper};
+use super::helper::{Fuse2fs, find_fuse2fs};
 use super::lock::Lock;
 use crate::format::ext::Superblock;
 use crate::format::region::Region;
@@ -24,13 +23,13 @@ const ERRORS_LEFT: i32 = 4;
 pub fn lock_for_writing(volume: &Volume) -> Result<Lock> {
     let path = volume.path.display();
     let region = volume.region().with_context(|| format!("{path} is no ext3 image"))?;
-    FUSE2FS.find().with_context(|| format!("cannot write to {path}"))?;
+    find_fuse2fs().with_context(|| format!("cannot write to {path}"))?;
     ensure!(
         host::has_fuse(),
         message!("cannot write to {path}: that needs /dev/fuse, which this node lacks")
             .hint("add :ro, or use a directory")
     );
-    let lock = Lock::new(volume, region)?;
+    let lock = Lock::of_image(volume, region)?;
     let superblock = Superblock::read(region).with_context(|| format!("cannot read {path}"))?;
     if superblock.has_errors() {
         bail!(message!("cannot write to {path}: its file system has errors").hint(repair_hint(volume, region)));
@@ -51,7 +50,7 @@ fn repair(volume: &Volume, region: &Region, lock: &Lock) -> Result<()> {
     let program = host::find_system_program("e2fsck").ok_or_else(|| failure("this node lacks e2fsck"))?;
     report::note(format_args!("{path} was not closed properly, so e2fsck is checking it"));
     let mut check = Command::new(program);
-    check.args(["-f", "-y", &format!("{IMAGE}?offset={}", region.start)]).stdin(lock.image.try_clone()?);
+    check.args(["-f", "-y", &format!("{IMAGE}?offset={}", region.start)]).stdin(lock.file.try_clone()?);
     let output = check.output().map_err(|error| failure(&message!("e2fsck did not start").because(error).text))?;
     report::debug(&*String::from_utf8_lossy(&output.stdout));
     match output.status.code() {
@@ -72,12 +71,8 @@ pub fn mount_writable_ext(volume: &Volume, lock: Lock, at: &Path) -> Result<()> 
     if let Some(region) = volume.region().filter(|region| region.start != 0) {
         options += &format!(",offset={}", region.start);
     }
-    let helper = Helper {
-        program: &FUSE2FS,
-        arguments: &|_| [IMAGE, "-f", "-o", &options].map(String::from).into(),
-        directories: &[],
-        input: Some(lock.image.as_fd()),
-        lifeline: Some(lock.lifeline.1.as_fd()),
-    };
-    helper.mount(at).with_context(|| format!("cannot write to {}", volume.path.display()))
+    // With one thread it takes a file's closing before its removal, and so does not keep it under a hidden name.
+    Fuse2fs { arguments: &[IMAGE, "-f", "-s", "-o", &options], lock }
+        .mount(at)
+        .with_context(|| format!("cannot write to {}", volume.path.display()))
 }

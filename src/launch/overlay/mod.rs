@@ -1,13 +1,16 @@
-//! Stacks layers over an image, and makes ext3 images writable.
+//! Gets writable layers ready for the server, and stacks layers with the kernel where the server does not.
 //!
 //! The `mount_` functions run in the launcher's staging area: `/` is a small tmpfs, and the host's tree is under
 //! `/host`. The launcher has every capability over its namespaces, and one thread.
 
+mod claim;
 mod ext;
 mod helper;
+mod kernel;
 mod lock;
-mod stack;
+mod spelling;
 mod statx;
+mod writable;
 mod writers;
 
 use std::path::{Path, PathBuf};
@@ -16,25 +19,13 @@ use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 
 pub use self::ext::{lock_for_writing, mount_writable_ext};
+pub use self::kernel::{is_kernel_to_stack, mount_stack};
 pub use self::lock::{Lock, lock_for_reading};
-pub use self::stack::mount_stack;
+pub use self::writable::WritableLayer;
 pub use self::writers::Writers;
-use crate::image::Volume;
 
 const HOST: &str = "/host";
 const NONE: Option<&str> = None;
-
-/// Where changes go.
-pub enum Upper {
-    /// Nowhere: the stack is read-only.
-    None,
-    /// Into memory, with no cap of ours.
-    Memory,
-    /// Into `upper/` of this directory of the staging area. It and `work/` are created on first use.
-    Directory(PathBuf),
-    /// Into `upper/` of an ext3 file system.
-    Ext(Volume, Lock),
-}
 
 /// Mounts a tmpfs on a new directory of the staging area that no other rank sees.
 fn scratch_space() -> Result<PathBuf> {

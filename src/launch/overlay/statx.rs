@@ -1,8 +1,8 @@
-//! Tells the kernel that a FUSE program of ours has no `statx`.
+//! Tells the kernel that fuse2fs has no `statx`.
 //!
 //! libfuse 3.18, where it was built against an old C library as on conda-forge, drops that request without an answer.
-//! Whoever asks for a file's birth time, as `stat` and every Rust program do, then waits for ever. Neither fuse2fs nor
-//! fuse-overlayfs needs the request, and the kernel stops sending it after one `ENOSYS`.
+//! Whoever asks for a file's birth time, as `stat` and every Rust program do, then waits for ever. fuse2fs does not
+//! need the request, and the kernel stops sending it after one `ENOSYS`.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};

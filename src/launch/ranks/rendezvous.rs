@@ -108,8 +108,7 @@ impl Rendezvous {
             }
         }
         self.staging = None;
-        let linger = move || while self.attend() {};
-        let _ = std::thread::Builder::new().stack_size(128 << 10).spawn(linger);
+        Control::spawn(move || while self.attend() {});
     }
 
     /// Waits for something to happen and deals with it. Says whether the group goes on under this rendezvous.

@@ -18,6 +18,7 @@ use self::fetcher::{Fetcher, is_alive};
 use self::forecast::{BOLD, CAUTIOUS, Forecast};
 pub use self::step::PART_SIZE;
 use self::step::{Action, Place, QuickHash, Step};
+use super::lowers::Lowers;
 use super::protocol::{self, Node, Operation, ROOT, Request};
 use super::resources::Cpus;
 use super::{Reader, lock, resources};
@@ -40,7 +41,7 @@ const PAUSE: Duration = Duration::from_micros(250);
 const IDLE_CORES: usize = 3;
 
 pub struct Prefetcher {
-    reader: Reader,
+    lowers: Arc<Lowers>,
     device: OnceLock<u64>,
     name_memory: usize,
     state: Mutex<State>,
@@ -75,7 +76,7 @@ struct Name {
 
 impl Prefetcher {
     /// `memory` bounds the names and the recorded steps together.
-    pub fn new(reader: Reader, memory: usize) -> Arc<Prefetcher> {
+    pub fn new(lowers: Arc<Lowers>, memory: usize) -> Arc<Prefetcher> {
         let root = Name { place: Place::new("".as_ref()), parent: ROOT, size: 0 };
         let state = Mutex::new(State {
             names: HashMap::from_iter([(ROOT, root)]),
@@ -83,7 +84,7 @@ impl Prefetcher {
             ..State::default()
         });
         Arc::new(Prefetcher {
-            reader,
+            lowers,
             device: OnceLock::new(),
             name_memory: memory / 2,
             state,
@@ -161,7 +162,7 @@ impl Prefetcher {
     }
 
     fn read_profile(&self) {
-        if let Some((file, records)) = self.reader.identity.as_deref().and_then(ProfileFile::open) {
+        if let Some((file, records)) = self.lowers.identity().as_deref().and_then(ProfileFile::open) {
             let steps = profile::decode(&records);
             lock(&self.state).forecast.adopt(steps);
             *lock(&self.profile) = Some(file);
@@ -173,9 +174,9 @@ impl Prefetcher {
         if is_first {
             self.read_profile();
         }
-        let kept: Vec<_> = self.reader.descriptors().collect();
+        let kept: Vec<_> = self.lowers.readers().flat_map(Reader::descriptors).collect();
         // The directory that overlayfs stacks, if the export is a layer.
-        let layer = Path::new(if self.reader.squashfs.is_some() { "" } else { "upper" });
+        let layer = Path::new(if self.lowers.squashfs().next().is_some() { "" } else { "upper" });
         let Ok(()) = fetcher::isolate(&kept) else { return };
         let device = *self.device.wait();
         lock(&self.state).fetchers.push(nix::unistd::gettid().as_raw() as u32);
@@ -206,8 +207,8 @@ impl Prefetcher {
     fn decompress(&self, place: &Place, number: u64, offset: u64) {
         // Under an overlay the file may be another layer's, whose number means nothing here.
         let is_ours = lock(&self.state).names.get(&number).is_some_and(|name| name.place == *place);
-        if let Some(squashfs) = self.reader.squashfs.as_ref().filter(|_| is_ours) {
-            let _ = squashfs.read_pieces(protocol::node_id(number), offset, PART_SIZE as usize, &mut drop);
+        if let Some((squashfs, id)) = self.lowers.in_squashfs(protocol::node_id(number)).filter(|_| is_ours) {
+            let _ = squashfs.read_pieces(id, offset, PART_SIZE as usize, &mut drop);
         }
     }
 

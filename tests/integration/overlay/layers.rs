@@ -25,7 +25,7 @@ fn later_layers_of_any_kind_lie_above_earlier_ones() {
 
 #[test]
 fn deletions_hold_in_every_spelling() {
-    require!(Fixtures, Program("debugfs"), Program("mksquashfs"));
+    require!(Fixtures, Program("debugfs"), Program("mksquashfs"), Program("fuse2fs"));
     let scratch = Scratch::new();
     scratch.write("tree/upper/opt/app/.wh.keep.txt", "");
     scratch.write("tree/upper/opt/tools/new", "");
@@ -38,8 +38,9 @@ fn deletions_hold_in_every_spelling() {
         "cd upper/opt/tools\nwrite /dev/null .wh..wh..opq",
     ] {
         let text = r#"rm -f e.img; mkfs.ext3 -q -d tree e.img 4M >&2; debugfs -w -f - e.img <<< "$1" >&2
-            for how in --nv --unsquash; do plain $how -o e.img:ro 'ls -A /opt/app /opt/tools; test ! -e /opt/app/keep.txt'; done"#;
-        script(&scratch, text).arg(opaque).run().prints(expected.repeat(2)).stderr_lacks("ls: ");
+            for how in '-o e.img:ro' '--unsquash -o e.img:ro' '-o e.img'; do
+                plain $how 'ls -A /opt/app /opt/tools; test ! -e /opt/app/keep.txt'; done"#;
+        script(&scratch, text).arg(opaque).run().prints(expected.repeat(3)).stderr_lacks("ls: ");
     }
     let text = "touch tree/upper/opt/tools/.wh..wh..opq; mksquashfs tree/upper s.sqfs >&2; plain -o s.sqfs 'ls -A /opt/app /opt/tools'";
     script(&scratch, text).run().prints(expected);
@@ -67,22 +68,32 @@ const REFUSED_PLACE: &str = r#"mkdir -p /mnt; mount -t tmpfs none /mnt; cd /mnt;
     mount -t overlay -o lowerdir=l,upperdir=u,workdir=w none ov"#;
 
 #[test]
-fn fuse_overlayfs_steps_in_where_the_kernel_refuses() {
-    require!(Fixtures, Root, Program("fuse-overlayfs"));
+fn a_folder_that_the_kernel_refuses_is_written_all_the_same() {
+    require!(Fixtures, Root);
     let scratch = Scratch::new();
-    let text =
-        r#"plain -o /mnt/ov "$CHANGE"; plain -o /mnt/ov "$OBSERVE; grep -c ' / fuse.fuse-overlayfs' /proc/mounts""#;
+    let text = r#"plain -o /mnt/ov "$CHANGE"; plain -o /mnt/ov "$OBSERVE; grep -c ' / fuse.gpurun' /proc/mounts""#;
     script(&scratch, text).prelude(format!("({REFUSED_PLACE})")).run().prints(format!("{CHANGED}1\n"));
     wait_until_nothing_is_left(&scratch);
 }
 
 #[test]
-fn a_refusal_without_fuse_overlayfs_names_the_remedy() {
+fn without_fuse_a_refusal_names_the_remedy() {
     require!(Fixtures, Root);
     let scratch = Scratch::new();
-    let job = scratch.command(scratch.bin("gpurun")).env("PATH", "/nowhere").prelude(format!("({REFUSED_PLACE})"));
-    let outcome = job.args(["-o", "/mnt/ov"]).arg(fixture("plain.sif")).arg("true").run();
-    outcome.exits(255).stderr_has("kernel refuses the overlay").stderr_has("hint: put fuse-overlayfs on PATH");
+    let job = script(&scratch, "no_fuse gpurun -o /mnt/ov $IMG/plain.sif true").prelude(format!("({REFUSED_PLACE})"));
+    job.run().exits(255).stderr_has("this node's kernel").stderr_has("hint: with /dev/fuse");
+}
+
+#[test]
+fn a_folder_opens_whole_with_and_without_fuse_whichever_wrote_it() {
+    require!(Fixtures);
+    let text = r#"run() { $1 gpurun -q -o $2 $IMG/plain.sif sh -c "$3"; }
+        for pair in 'env no_fuse' 'no_fuse env'; do set -- $pair; mkdir $1
+            run $1 $1 "$CHANGE"; run $2 $1:ro "$OBSERVE"; run $2 $1 "$OBSERVE"; run $1 $1 "$OBSERVE"; done
+        mkdir -p spelled/upper/opt/{app,tools}; cd spelled/upper/opt; touch app/.wh.keep.txt tools/{new,.wh..wh..opq}; cd $W
+        for overlay in spelled:ro spelled; do run no_fuse $overlay 'ls -A /opt/app /opt/tools'; done"#;
+    let spelled = "/opt/app:\nbadinterp\nfile.txt\nnoexec.sh\n\n/opt/tools:\nnew\n";
+    script(&Scratch::new(), text).run().prints(CHANGED.repeat(6) + &spelled.repeat(2));
 }
 
 #[test]

@@ -1,4 +1,6 @@
-//! Who may use an ext3 image at once.
+//! Who may use a layer at once.
+
+use nix::sys::signal::{Signal, kill};
 
 use super::*;
 
@@ -30,7 +32,6 @@ fn readers_share_an_image_and_shut_out_a_writer() {
 #[test]
 fn a_job_waits_for_one_that_has_ended_but_is_still_flushing() {
     require_writing!();
-    use nix::sys::signal::{Signal, kill};
     let scratch = with_overlay();
     let first = hold(&scratch, &["-o", "o.img"], "echo kept > /file");
     let (_, fuse2fs) = helpers(&scratch).into_iter().find(|(name, _)| name == "fuse2fs").unwrap();
@@ -41,4 +42,71 @@ fn a_job_waits_for_one_that_has_ended_but_is_still_flushing() {
     second.wait_for("waiting for the last job");
     kill(fuse2fs, Signal::SIGCONT).unwrap();
     second.wait().succeeds().stdout_has("kept\n");
+}
+
+#[test]
+fn a_second_writer_of_a_folder_is_refused_by_name_and_the_first_goes_on() {
+    require!(Fixtures);
+    let text = r#"mkdir $1; mkfifo up go
+        SLURM_JOB_ID=77 $1 gpurun -q -o $1 $IMG/plain.sif sh -c 'echo > up; read _ < go; echo more >> /etc/marker; mkdir /opt/new' &
+        read _ < up; $1 gpurun -o $1 $IMG/plain.sif true || echo $?
+        echo > go; wait $!; plain -o $1 'cat /etc/marker'"#;
+    for node in ["env", "no_fuse"] {
+        let outcome = script(&Scratch::new(), text).arg(node).run();
+        outcome.prints("255\nfixture\nmore\n").stderr_has("writes to it (job 77, process ").stderr_has(&account().name);
+    }
+}
+
+/// `$W/locks.so` takes locks away as Lustre does, or with `LOCAL` set grants them all, as for a job on another node.
+fn without_locks() -> Scratch {
+    let scratch = with_overlay();
+    let source = "#define _GNU_SOURCE\n#include <errno.h>\n#include <fcntl.h>\n#include <stdlib.h>\n#include <unistd.h>
+        #include <sys/syscall.h>
+        int wrapped(int file, int command, void *argument) __asm__(\"fcntl\");
+        int wrapped(int file, int command, void *argument) {
+            if (command != F_OFD_SETLK && command != F_OFD_GETLK) return syscall(SYS_fcntl, file, command, argument);
+            if (command == F_OFD_SETLK && getenv(\"LOCAL\")) return 0;
+            errno = ENOSYS; return -1; }";
+    scratch.write("locks.c", source);
+    scratch.bash("cc -shared -fPIC -o locks.so locks.c; mkdir folder").run().succeeds();
+    scratch
+}
+
+#[test]
+fn without_locks_a_second_writer_is_refused_and_a_killed_one_blocks_nobody() {
+    require_writing!();
+    require!(Program("cc"));
+    for (overlay, others) in [("o.img", "o.img o.img:ro"), ("folder", "folder")] {
+        let scratch = without_locks();
+        let launch = |text: &str| script(&scratch, &format!("export LD_PRELOAD=$W/locks.so; {text}"));
+        let mut first = launch(&format!("plain -o {overlay} 'echo ready; sleep 100'")).spawn();
+        first.wait_for("ready");
+        for other in others.split(' ') {
+            launch(&format!("plain -o {other} true")).run().exits(255).stderr_has("writes to it (process ");
+        }
+        let victims = helpers(&scratch).into_iter().map(|(_, pid)| pid).chain(scratch.gpurun_processes());
+        let victims: Vec<_> = victims.collect();
+        for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+            victims.iter().for_each(|pid| _ = kill(*pid, signal));
+        }
+        wait_until_nothing_is_left(&scratch);
+        launch(&format!("plain -o {overlay} 'echo free'")).run().prints("free\n").stderr_lacks("waiting");
+    }
+}
+
+#[test]
+fn a_writer_on_another_node_is_seen_where_locks_hold_only_within_one() {
+    require!(Fixtures, Root, Program("cc"));
+    let scratch = without_locks();
+    let elsewhere = |text: &str| {
+        let job = script(&scratch, &format!("export LOCAL=1 LD_PRELOAD=$W/locks.so; {text}"));
+        job.prelude("echo other > $W/boot; mount --bind $W/boot /proc/sys/kernel/random/boot_id")
+    };
+    let first = hold(&scratch, &["-o", "folder"], "cp folder/work/gpurun-writer left");
+    elsewhere("plain -o folder true").run().exits(255).stderr_has("writes to it (process ");
+    scratch.write("stop", "");
+    first.wait().succeeds();
+    // As if its node had crashed.
+    let outcome = elsewhere("cp left folder/work/gpurun-writer; plain -o folder 'echo free'").run();
+    outcome.prints("free\n").stderr_has("was not let go by process ");
 }

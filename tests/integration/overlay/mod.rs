@@ -1,8 +1,10 @@
 //! Overlays, data images and `overlay create`.
 
 mod create;
+mod full;
 mod layers;
 mod locks;
+mod plain_folder;
 mod with_apptainer;
 mod writing;
 
@@ -15,7 +17,7 @@ use crate::support::*;
 
 macro_rules! require_writing {
     () => {
-        require!(Fixtures, Program("fuse2fs"), Program("fuse-overlayfs"), Program("e2fsck"));
+        require!(Fixtures, Program("fuse2fs"), Program("e2fsck"));
     };
 }
 use require_writing;
@@ -33,10 +35,14 @@ fn with_overlay() -> Scratch {
     scratch
 }
 
+/// `no_fuse COMMAND...` runs a command on a node without FUSE.
+const NO_FUSE: &str = r#"no_fuse() { unshare -Um --map-current-user --keep-caps sh -c 'mount -t tmpfs none /dev && touch /dev/null &&
+    exec setpriv --inh-caps=-all --ambient-caps=-all "$@"' - "$@"; }"#;
+
 /// A script that has `$CHANGE`, `$OBSERVE`, and `plain OPTION... SCRIPT` to run one in the plain image.
 fn script<'a>(scratch: &'a Scratch, text: &str) -> Job<'a> {
     let plain = r#"plain() { gpurun "${@:1:$#-1}" "$IMG/plain.sif" sh -c "${!#}"; }"#;
-    scratch.bash(format!("{plain}\n{text}")).env("CHANGE", CHANGE).env("OBSERVE", OBSERVE)
+    scratch.bash(format!("{plain}\n{NO_FUSE}\n{text}")).env("CHANGE", CHANGE).env("OBSERVE", OBSERVE)
 }
 
 /// Starts a job that runs `first`, says `ready`, and stays until the file `stop` appears.
@@ -57,7 +63,7 @@ fn is_locked(image: &Path) -> bool {
     i32::from(question.l_type) != libc::F_UNLCK
 }
 
-/// The fuse2fs and fuse-overlayfs processes of this test's jobs, by name and pid.
+/// The fuse2fs processes of this test's jobs, by name and pid.
 fn helpers(scratch: &Scratch) -> Vec<(String, nix::unistd::Pid)> {
     let ours = format!("W={}\0", scratch.dir().display());
     let helper = |pid: i32| {

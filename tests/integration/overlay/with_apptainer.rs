@@ -21,23 +21,14 @@ fn each_reads_what_the_other_created_and_wrote() {
     outcome.prints(CHANGED.repeat(12) + "changed\n").stderr_lacks("ls: ");
 }
 
-/// The libfuse that comes with it leaves a request for a birth time unanswered.
 #[test]
-fn the_fuse_overlayfs_beside_apptainer_works_too() {
-    require_writing!();
-    require!(Apptainer);
-    let text = r#"PATH=${PATH%%:*}:$(dirname "$REAL_APPTAINER"):$PATH; plain -o o.img "$CHANGE; $OBSERVE""#;
-    script(&with_overlay(), text).run().prints(CHANGED);
-}
-
-#[test]
-fn a_directory_that_apptainer_wrote_draws_a_warning_without_fuse_overlayfs() {
+fn what_apptainer_deleted_stays_deleted_with_no_other_program_and_no_fuse() {
     require_writing!();
     require!(Apptainer);
     let text = r#"mkdir ov; theirs exec -o ov $IMG/plain.sif sh -c "$CHANGE"
-        PATH=${PATH%%:*} plain -o ov:ro 'cat /opt/app/file.txt'"#;
-    let outcome = script(&Scratch::new(), &format!("{THEIRS}\n{text}")).run();
-    outcome.prints("changed\n").stderr_has("will show again").stderr_has("fuse-overlayfs");
+        PATH=${PATH%%:*} plain -o ov:ro "$OBSERVE"
+        for overlay in ov:ro ov; do no_fuse gpurun -q -o $overlay $IMG/plain.sif sh -c "$OBSERVE"; done"#;
+    script(&Scratch::new(), &format!("{THEIRS}\n{text}")).run().prints(CHANGED.repeat(3)).stderr_lacks("gpurun:");
 }
 
 #[test]

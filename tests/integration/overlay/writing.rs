@@ -50,7 +50,7 @@ fn the_helpers_survive_signals_to_the_whole_job() {
     let mut job =
         job.args(["sh", "-c", &format!("echo ready; until [ -e go ]; do sleep 0.05; done; {SYNC_A_FILE}")]).spawn();
     job.wait_for("ready");
-    assert_eq!(helpers(&scratch).len(), 2);
+    assert_eq!(helpers(&scratch).len(), 1);
     for (_, helper) in helpers(&scratch) {
         for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGXCPU] {
             kill(helper, signal).unwrap();
@@ -107,9 +107,9 @@ fn an_instance_writes_and_lets_go_when_stopped() {
     let scratch = with_overlay();
     let text = r#"gpurun instance start -o o.img $IMG/def.sif writer >&2; gpurun exec instance://writer sh -c "$CHANGE"
         plain -o o.img true 2>&1 | grep -c 'in use by a job that writes'
-        gpurun instance stop writer >&2; plain -o o.img:ro "$OBSERVE""#;
+        gpurun instance stop writer >&2; cp o.img copy.img; plain -o copy.img:ro "$OBSERVE""#;
     script(&scratch, text).run().prints(format!("1\n{CHANGED}"));
-    assert_sound(&scratch, "o.img");
+    assert_sound(&scratch, "copy.img");
 }
 
 #[test]
@@ -123,6 +123,23 @@ fn unsynced_data_survives_a_kill_of_all_that_is_left_when_the_launch_returns() {
     }
     assert_sound(&scratch, "o.img");
     assert_synced_file_is_there(&scratch, "o.img:ro");
+}
+
+#[test]
+fn the_last_write_survives_a_kill_of_what_the_job_left_in_the_background() {
+    require_writing!();
+    for (options, file) in [("-o o.img", "/opt/model"), ("-B o.img:/data:image-src=/", "/data/model")] {
+        let scratch = with_overlay();
+        // A pid namespace ends as a Slurm step does: all that is left in it is killed at once.
+        let text = r#"plain $1 "echo old > $2"
+            unshare -U --map-current-user -pf --mount-proc sh -c '"$@"; true' - gpurun $1 $IMG/plain.sif sh -c \
+                "exec 3> $2 4> $2.open; sleep 100 > /dev/null 2>&1 & echo new >&3; echo open >&4"
+            plain $1${3:-} "cat $2 $2.open"; plain $1 "cat $2 $2.open""#;
+        let read_only = if options.starts_with("-o") { ":ro" } else { ",ro" };
+        script(&scratch, text).args([options, file, read_only]).run().prints("new\nopen\n".repeat(2));
+        assert_sound(&scratch, "o.img");
+        scratch.bash("ls -A").run().prints("o.img\n");
+    }
 }
 
 #[test]
@@ -158,10 +175,10 @@ fn each_missing_or_failing_program_is_named() {
         job.arg(fixture("plain.sif")).arg("true").run()
     };
     launch().exits(255).stderr_has("needs fuse2fs, which is not on PATH").stderr_has("add :ro");
-    scratch.bash(r#"ln -s "$(command -v fuse2fs)" "$1""#).arg(scratch.bin("fuse2fs")).run().succeeds();
-    launch().exits(255).stderr_has("needs fuse-overlayfs, which is not on PATH");
-    scratch.write_executable(scratch.bin("fuse-overlayfs"), "#!/bin/sh\necho out of order >&2; exit 1\n");
-    launch().exits(255).stderr_has("fuse-overlayfs failed: out of order");
+    scratch.write_executable(scratch.bin("fuse2fs"), "#!/bin/sh\necho out of order >&2; exit 1\n");
+    launch().exits(255).stderr_has("fuse2fs failed: out of order");
+    scratch.bash(r#"ln -sf "$(PATH=${PATH#*:} command -v fuse2fs)" "$1""#).arg(scratch.bin("fuse2fs")).run().succeeds();
+    launch().succeeds();
     wait_until_nothing_is_left(&scratch);
     assert_sound(&scratch, "o.img");
 }

@@ -30,6 +30,8 @@ fn the_server_has_no_capabilities_and_none_of_the_jobs_descriptors() {
     let descriptors = fs::read_dir(format!("/proc/{}/fd", paused.server)).unwrap();
     let mut targets: Vec<_> = descriptors.filter_map(|entry| fs::read_link(entry.unwrap().path()).ok()).collect();
     targets.retain(|target| !target.starts_with("/dev") && !target.starts_with(scratch.node_cache()));
+    // The job has no pipes. This one leads to the server's watcher.
+    targets.retain(|target| !target.to_string_lossy().starts_with("pipe:"));
     assert_eq!(targets, [scratch.path("image.sqfs")]);
     assert_eq!(fs::read_link(format!("/proc/{}/cwd", paused.server)).unwrap().as_os_str(), "/");
     paused.resume().succeeds();

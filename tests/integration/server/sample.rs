@@ -97,7 +97,15 @@ impl Paused<'_> {
         let launch = format!("rm -f gate; mkfifo gate; {launcher} image.sqfs sh -c \"$1\"");
         let mut job = scratch.bash(launch).arg(script).spawn();
         job.wait_for("paused\n");
-        let [server] = scratch.gpurun_processes()[..] else { panic!("there is not exactly one server") };
+        let all = scratch.gpurun_processes();
+        // A server's only child is its watcher.
+        let is_watcher = |pid: &Pid| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+            all.iter().any(|parent| status.contains(&format!("PPid:\t{parent}\n")))
+        };
+        let [server] = Vec::from_iter(all.iter().copied().filter(|pid| !is_watcher(pid)))[..] else {
+            panic!("there is not exactly one server")
+        };
         Paused { scratch, job, server }
     }
 

@@ -11,6 +11,7 @@ use super::Report;
 use crate::cache::folders;
 use crate::host::hooks::{self, Circumstances, State};
 use crate::host::namespaces::{Restrictions, explain};
+use crate::host::probe::Probe;
 use crate::host::{self, probe};
 use crate::report::Message;
 use crate::request::settings::Settings;
@@ -52,27 +53,41 @@ pub fn kernel(report: &mut Report) -> Result<bool> {
             );
         }
     }
-    let helpers = ["fuse-overlayfs", "fuse2fs"].map(|name| (name, host::find_program(name).is_some()));
-    let listed =
-        helpers.map(|(name, is_found)| format!("{name} {}", if is_found { "found" } else { "not found" })).join(", ");
-    match probe.overlay {
-        Ok(()) => report.row("overlay", format!("overlayfs works; for writable ext3 overlays: {listed}")),
-        Err(_) if probe.namespaces.is_err() => report.row("overlay", "cannot be tried without user namespaces"),
-        Err(errno) if helpers[0].1 => report.row("overlay", format!("no overlayfs ({}); {listed}", errno.desc())),
-        Err(errno) => report.problem(
-            "overlay",
-            format!("cannot mount overlayfs ({}), which writable overlays use", errno.desc()),
-            "install fuse-overlayfs, or ask an administrator for `modprobe overlay` on Linux 5.11 or later",
-        ),
-    }
+    let programs = layers(report, &probe);
     report.fact("user_namespaces", json!({"works": probe.namespaces.is_ok(), "limit": restrictions.limit}));
     report.fact("apparmor", json!({"restricts_user_namespaces": restrictions.is_restricted_by_apparmor}));
     report.fact("fuse", json!({"works": probe.fuse.is_ok()}));
-    report.fact(
-        "overlay",
-        json!({"works": probe.overlay.is_ok(), "fuse_overlayfs": helpers[0].1, "fuse2fs": helpers[1].1}),
-    );
+    let (works, replaces_directories) = (probe.overlay.is_ok(), probe.overlay_in_memory.is_ok());
+    let mut overlay = json!({"works": works, "replaces_directories_in_memory": replaces_directories});
+    programs.into_iter().for_each(|(name, is_found)| overlay[name.replace('.', "_")] = is_found.into());
+    report.fact("overlay", overlay);
     Ok(probe.namespaces.is_ok())
+}
+
+/// Returns the programs for ext3, and whether each is there.
+fn layers(report: &mut Report, probe: &Probe) -> [(&'static str, bool); 3] {
+    let fix = "with FUSE, gpurun needs no overlayfs";
+    match (probe.fuse, probe.overlay, probe.overlay_in_memory) {
+        _ if probe.namespaces.is_err() => report.row("overlay", "cannot be tried without user namespaces"),
+        (Ok(()), _, Ok(())) => {
+            report.row("overlay", "works; the ranks of a step share their image under --writable-tmpfs")
+        }
+        (Ok(()), ..) => report.row("overlay", "works; under --writable-tmpfs each rank reads the image for itself"),
+        (Err(_), _, Ok(())) => report.row("overlay", "works with the kernel's overlayfs, but not on NFS or Lustre"),
+        (Err(_), Ok(()), Err(_)) => {
+            report.problem("overlay", "--writable-tmpfs cannot remove an image's directories on this kernel", fix)
+        }
+        (Err(_), Err(errno), _) => report.problem("overlay", format!("cannot mount overlayfs ({})", errno.desc()), fix),
+    }
+    let programs = ["fuse2fs", "e2fsck", "mkfs.ext3"].map(|name| (name, host::find_system_program(name).is_some()));
+    let missing: Vec<&str> = programs.iter().filter(|(_, is_found)| !is_found).map(|(name, _)| *name).collect();
+    let finding = match missing.join(", ") {
+        _ if probe.fuse.is_err() => "can only be read, since writing needs FUSE".into(),
+        missing if missing.is_empty() => "can be read and written".into(),
+        missing => format!("can be read; creating and writing need e2fsprogs, of which this node lacks {missing}"),
+    };
+    report.row("ext3 overlays", finding);
+    programs
 }
 
 /// As for a launch with no flags.
