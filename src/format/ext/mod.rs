@@ -24,7 +24,7 @@ use nix::errno::Errno;
 use self::directory::Listing;
 use self::disk::Disk;
 use self::inode::Inode;
-pub use self::superblock::{Superblock, declared_size};
+pub use self::superblock::{Mounting, Superblock, declared_size};
 use super::region::Region;
 use super::tree::{Attributes, Entry, Kind, NodeId, Tree};
 use super::watch::{Watched, Writes};

@@ -38,6 +38,19 @@ pub struct Superblock {
     descriptor_size: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Mounting([u8; 16], u32, u16);
+
+impl Mounting {
+    /// The file's times cannot tell that, since its writer moves them too. Storage that fails is not a no.
+    pub fn is_written_over(self, region: &Region) -> bool {
+        match Superblock::read(region) {
+            Ok(superblock) => superblock.mounting() != self,
+            Err(error) => matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof),
+        }
+    }
+}
+
 /// The size of the file system that begins with `start`, if it is of this family.
 pub fn declared_size(start: &[u8]) -> Option<u64> {
     let bytes = start.get(OFFSET..)?;
@@ -86,6 +99,11 @@ impl Superblock {
     /// Whether its last writer unmounted it.
     pub fn is_clean(&self) -> bool {
         self.bytes.u16_at(0x3a) & STATE_UNMOUNTED != 0 && !self.needs_recovery()
+    }
+
+    /// The file system's UUID, and the time and count of its last mounting. They stay while one writer has it.
+    pub fn mounting(&self) -> Mounting {
+        Mounting(self.bytes.array_at(0x68), self.bytes.u32_at(0x2c), self.bytes.u16_at(0x34))
     }
 
     /// Whether a writer has met damage in it.

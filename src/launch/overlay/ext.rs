@@ -68,11 +68,12 @@ fn repair_hint(volume: &Volume, region: &Region) -> String {
 pub fn mount_writable_ext(volume: &Volume, lock: Lock, at: &Path) -> Result<()> {
     // The kernel refuses to change a file whose owner the user namespace does not map, so all show as the caller's.
     let mut options = format!("fakeroot,uid={},gid={}", geteuid(), getegid());
-    if let Some(region) = volume.region().filter(|region| region.start != 0) {
+    let region = volume.region().context("it is no ext3 image")?;
+    if region.start != 0 {
         options += &format!(",offset={}", region.start);
     }
     // With one thread it takes a file's closing before its removal, and so does not keep it under a hidden name.
-    Fuse2fs { arguments: &[IMAGE, "-f", "-s", "-o", &options], lock }
+    Fuse2fs { arguments: &[IMAGE, "-f", "-s", "-o", &options], lock, region }
         .mount(at)
         .with_context(|| format!("cannot write to {}", volume.path.display()))
 }

@@ -3,12 +3,13 @@
 //! The program needs the host's root for its libraries, and with libfuse 2 it insists on mounting by itself. But it ends
 //! only when its mount is gone from every namespace, its own included. So it gets a namespace of its own and mounts in a
 //! directory that is shared with the launcher. The launcher binds that mount into place, and a keeper then takes the
-//! original away, even if the launcher was killed meanwhile. The program inherits the keeper's blocked signals.
+//! original away, even if the launcher was killed meanwhile. The program inherits the keeper's blocked signals. The keeper
+//! stays, to end the program if somebody writes over the image.
 
 use std::fs::{self, File};
 use std::io::Read;
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -19,12 +20,17 @@ use anyhow::{Context, Result, bail};
 use caps::CapSet;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::SignalFd;
 use nix::sys::stat::stat;
 use nix::unistd::{Pid, chdir, chroot};
 
 use super::{HOST, Lock, NONE, mount_memory, scratch_space, statx};
+use crate::format::ext::{Mounting, Superblock};
+use crate::format::region::Region;
 use crate::report::{Message, message};
 use crate::sys::detach::detach;
 
@@ -32,6 +38,7 @@ use crate::sys::detach::detach;
 const FOOTHOLDS: [&str; 3] = ["/sys", "/dev/shm", "/tmp"];
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+const GUARD_MILLISECONDS: u8 = 100;
 
 /// Needs the host's root.
 pub fn find_fuse2fs() -> Result<PathBuf> {
@@ -47,6 +54,8 @@ pub struct Fuse2fs<'a> {
     pub arguments: &'a [&'a str],
     /// Its file is the program's standard input, and its lifeline stays open until the program ends.
     pub lock: Lock,
+    /// The part of that file which it mounts.
+    pub region: &'a Region,
 }
 
 impl Fuse2fs<'_> {
@@ -75,11 +84,32 @@ impl Fuse2fs<'_> {
         let _ = launcher.shutdown(Shutdown::Write);
         // The end of the stream means that the launcher has bound the mount, or has died.
         let _ = launcher.read(&mut [0]);
-        started.is_ok_and(|mount_point| umount2(&mount_point, MntFlags::MNT_DETACH).is_err()).into()
+        let Ok((mount_point, program, mounting)) = started else { return 0 };
+        let _ = umount2(&mount_point, MntFlags::MNT_DETACH);
+        self.guard(program, mounting).is_err().into()
+    }
+
+    /// Left running, the program would give the job the new image's bytes, and damage that image.
+    fn guard(&self, mut program: Child, mounting: Mounting) -> Result<()> {
+        let (region, ends) = (self.own_region()?, SignalFd::new(&Signal::SIGCHLD.into())?);
+        while program.try_wait()?.is_none() {
+            if mounting.is_written_over(&region) {
+                program.kill()?;
+            }
+            if poll(&mut [PollFd::new(ends.as_fd(), PollFlags::POLLIN)], GUARD_MILLISECONDS) == Ok(1) {
+                ends.read_signal()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The keeper has only the lock's descriptor of the image.
+    fn own_region(&self) -> Result<Region> {
+        Ok(Region { file: self.lock.file.try_clone()?.into(), start: self.region.start, length: self.region.length })
     }
 
     /// Returns the mount point, once the program serves it.
-    fn start(&self, exchange: &Path) -> Result<PathBuf> {
+    fn start(&self, exchange: &Path) -> Result<(PathBuf, Child, Mounting)> {
         let (mount_point, log_path) = (exchange.join("mount"), exchange.join("log"));
         let log = File::create(&log_path)?;
         let mut command = Command::new(find_fuse2fs()?);
@@ -99,7 +129,7 @@ impl Fuse2fs<'_> {
         }
         // Kernels that cannot lend a descriptor do not send the request either.
         let _ = statx::decline(Pid::from_raw(child.id() as i32), &mount_point);
-        Ok(mount_point)
+        Ok((mount_point, child, Superblock::read(&self.own_region()?)?.mounting()))
     }
 }
 

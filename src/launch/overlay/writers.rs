@@ -18,7 +18,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::syncfs;
 
 use super::{HOST, Lock};
-use crate::format::ext::Superblock;
+use crate::format::ext::{Mounting, Superblock};
 use crate::image::Volume;
 use crate::report::{Message, message};
 use crate::sys::process;
@@ -45,6 +45,8 @@ struct Written {
     release: PipeReader,
     /// Its root, if FUSE serves it.
     mount: Option<File>,
+    /// What fuse2fs noted in it, if it is ext3.
+    mounting: Option<Mounting>,
     /// Where the server says whether it stored everything.
     server: Option<UnixStream>,
 }
@@ -53,7 +55,14 @@ impl Writers {
     /// Returns the layer's index.
     pub fn add(&mut self, volume: &Volume, lock: &Lock) -> Result<usize> {
         let (running, release) = (Some(lock.running.try_clone()?), lock.release.try_clone()?);
-        self.layers.push(Written { volume: volume.clone(), running, release, mount: None, server: None });
+        self.layers.push(Written {
+            volume: volume.clone(),
+            running,
+            release,
+            mount: None,
+            mounting: None,
+            server: None,
+        });
         Ok(self.layers.len() - 1)
     }
 
@@ -71,7 +80,9 @@ impl Writers {
     }
 
     pub fn note_mount(&mut self, index: usize, at: &Path) -> Result<()> {
-        self.layers[index].mount = Some(File::open(at).context("cannot open a writable layer")?);
+        let layer = &mut self.layers[index];
+        layer.mount = Some(File::open(at).context("cannot open a writable layer")?);
+        layer.mounting = layer.volume.region().map(Superblock::read).transpose()?.map(|it| it.mounting());
         Ok(())
     }
 
@@ -100,7 +111,7 @@ impl Writers {
     pub fn descriptors(&self) -> Vec<RawFd> {
         let mut kept: Vec<RawFd> = self.outside.iter().map(File::as_raw_fd).collect();
         kept.extend(self.held.iter().map(PipeWriter::as_raw_fd));
-        for Written { volume, running, release, mount, server } in &self.layers {
+        for Written { volume, running, release, mount, server, .. } in &self.layers {
             let image = volume.region().map(|region| &*region.file);
             kept.extend(running.iter().chain(mount).chain(image).map(File::as_raw_fd));
             kept.extend(server.iter().map(UnixStream::as_raw_fd).chain([release.as_raw_fd()]));
@@ -111,6 +122,8 @@ impl Writers {
     /// For the parent, once the job has ended. It must still have its capabilities. Returns what was lost.
     pub fn finish(mut self) -> Vec<Message> {
         self.held = None;
+        let overwritten: Vec<_> =
+            self.layers.extract_if(.., |layer| layer.is_written_over()).map(Written::loss).collect();
         // The parent is itself in the container's namespace, and would keep the layers mounted.
         let has_left = self.outside.is_some_and(|outside| setns(outside, CloneFlags::CLONE_NEWNS).is_ok());
         let may_stay_open = !has_left || has_children();
@@ -125,7 +138,7 @@ impl Writers {
             let cause = layer.await_release(started, has_left).and(synced.map_err(Message::from)).err()?;
             Some(message!("not all that the job wrote is in {}", layer.volume.path.display()).because(cause))
         });
-        losses.collect()
+        overwritten.into_iter().chain(losses).collect()
     }
 }
 
@@ -134,6 +147,19 @@ fn has_children() -> bool {
 }
 
 impl Written {
+    fn is_written_over(&self) -> bool {
+        let Some((mounting, region)) = self.mounting.zip(self.volume.region()) else { return false };
+        // This makes NFS drop its copy, if another node has written.
+        let _ = crate::sys::status::current(&region.file);
+        mounting.is_written_over(region)
+    }
+
+    fn loss(self) -> Message {
+        message!("{} was overwritten while in use", self.volume.path.display())
+            .hint("run the job again, and check the image with e2fsck: the job may have read or written wrong bytes")
+            .hint("give a new version a new name while jobs use the old one")
+    }
+
     /// Stores all that has been written, in a layer that processes in the background keep open.
     fn sync(&self, mount: &File) -> io::Result<()> {
         // The pages of mapped files.

@@ -59,6 +59,21 @@ fn every_kind_of_image_fails_once_it_is_copied_over() {
 }
 
 #[test]
+fn an_ext3_image_that_is_copied_over_while_it_is_writable_fails_the_launch() {
+    require!(Fixtures, Program("fuse2fs"));
+    let scratch = two_versions();
+    for launch in [AS_DATA.replace(",ro", ""), AS_OVERLAY.replace(":ro", "")] {
+        let outcome = read_after(&scratch, EXT3, &launch, "cp new.img image");
+        outcome.check(outcome.status != 0, "a failure").stderr_has("image was overwritten while in use");
+    }
+    // A job that goes on is cut off, so that it cannot damage the new image.
+    let script = "cp old.img image; mkfifo began
+        gpurun -B image:/data:image-src=/ $IMG/rootfs sh -c 'echo >began; while stat -f /data >/dev/null; do sleep 0.1; done' &
+        read _ <began; cp new.img image; wait $! || cmp new.img image && echo whole";
+    scratch.bash(script).run().prints("whole\n").stderr_has("overwritten while in use");
+}
+
+#[test]
 fn no_compression_and_no_way_of_writing_hides_the_change() {
     require!(Fixtures, Program("mksquashfs"));
     let scratch = two_versions();
