@@ -1,6 +1,6 @@
 //! Volumes as plain directories, for nodes without FUSE.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -18,9 +18,12 @@ impl Volume {
             return Ok(self.path.clone());
         }
         let identity = self.identity().with_context(|| format!("cannot read {}", self.path.display()))?;
-        extracted::obtain(settings, &identity, &self.path, |directory| {
-            let task = Task::start("extracting", None);
-            extract_and_count(&Layer(self.open()?.0), directory, &mut |bytes| task.advance(bytes))
-        })
+        extracted::obtain(settings, &identity, &self.path, |directory| self.extract_into(directory))
+    }
+
+    /// Fills an empty directory, and returns the least count of entries that it then has.
+    pub fn extract_into(&self, directory: &Path) -> Result<u64> {
+        let task = Task::start("extracting", None);
+        extract_and_count(&Layer(self.open()?.0), directory, &mut |bytes| task.advance(bytes))
     }
 }

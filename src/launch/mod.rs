@@ -8,6 +8,7 @@ mod fakeroot;
 pub mod gpus;
 mod image_name;
 pub mod images;
+mod in_memory;
 mod init;
 pub mod instance;
 mod mounts;

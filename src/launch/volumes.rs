@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Pid;
 
+use super::in_memory::InMemory;
 use super::namespace;
 use super::ranks::Role;
 use super::staging::{self, OWN, ROOT};
@@ -15,7 +16,7 @@ use crate::launch::overlay::{self, Lock, WritableLayer, Writers};
 use crate::plan::Plan;
 use crate::plan::layers::{Layers, Writes};
 use crate::plan::mount::Access;
-use crate::report::{Hint, Message, message};
+use crate::report::{self, Hint, Message, message};
 use crate::request::settings::Settings;
 use crate::serve::{Cpu, Export, Lower, Reader, Server};
 
@@ -28,6 +29,7 @@ struct Place {
 
 pub struct Volumes {
     exports: Vec<Export>,
+    in_memory: InMemory,
     root: Place,
     /// Set where the kernel stacks the root from these.
     kernel_overlays: Option<Vec<Place>>,
@@ -41,7 +43,14 @@ impl Volumes {
     pub fn prepare(plan: &Plan, planned: Option<Reader>, settings: &Settings) -> Result<Volumes> {
         let (layers, mut writers) = (&plan.layers, Writers::default());
         let mut writable = WritableLayer::lock(&layers.writes, &mut writers)?;
-        let mut placer = Placer { settings, uses_fuse: !plan.is_extracted, planned, exports: Vec::new(), writers };
+        let mut placer = Placer {
+            settings,
+            uses_fuse: !plan.is_extracted,
+            planned,
+            exports: Vec::new(),
+            in_memory: InMemory::default(),
+            writers,
+        };
         let (root, kernel_overlays) = if layers.is_stacked() && !overlay::is_kernel_to_stack(layers)? {
             (placer.stack(layers, writable.as_mut())?, None)
         } else {
@@ -55,7 +64,15 @@ impl Volumes {
         }
         let data = plan.data.iter().map(|(volume, access)| placer.place(volume, *access == Access::ReadWrite, false));
         let data = data.collect::<Result<_>>()?;
-        Ok(Volumes { exports: placer.exports, root, kernel_overlays, writable, data, writers: placer.writers })
+        Ok(Volumes {
+            exports: placer.exports,
+            in_memory: placer.in_memory,
+            root,
+            kernel_overlays,
+            writable,
+            data,
+            writers: placer.writers,
+        })
     }
 
     /// Whether the server writes a layer, which is this launch's alone.
@@ -78,7 +95,9 @@ impl Volumes {
         if self.is_private() {
             RandomState::new().hash_one(Pid::this()).hash(&mut hasher);
         }
-        (!self.exports.is_empty()).then(|| hasher.finish())
+        let in_memory = self.in_memory.identities();
+        in_memory.hash(&mut hasher);
+        (!self.exports.is_empty() || !in_memory.is_empty()).then(|| hasher.finish())
     }
 
     /// Ends in a staging area of this launch's own, with every served file system in it. If that takes a new server,
@@ -101,6 +120,7 @@ impl Volumes {
         }
         let neighbour = cpu.zip(server.as_ref().map(|server| server.pid));
         staging::enter()?;
+        self.in_memory.extract()?;
         if !self.is_private() {
             mount_exports(server.take(), count)?;
         }
@@ -161,6 +181,7 @@ struct Placer<'a> {
     /// The root's reader, until the root is placed.
     planned: Option<Reader>,
     exports: Vec<Export>,
+    in_memory: InMemory,
     writers: Writers,
 }
 
@@ -172,7 +193,21 @@ impl Placer<'_> {
             let directory = Path::new(OWN).join(format!("written-{index}"));
             return Ok(Place { directory, pending: Some((volume.clone(), lock, index)) });
         }
-        Ok(match self.open(volume)? {
+        if !self.uses_fuse && volume.region().is_some() && volume.is_data && !self.settings.speed.keeps_data() {
+            if matches!(volume.storage, Storage::Ext(_)) {
+                overlay::lock_for_reading(volume)?;
+            }
+            return Ok(Place { directory: self.in_memory.add(volume), pending: None });
+        }
+        let opened = match self.open(volume).map_err(Message::from) {
+            // Before Linux 6.6, a tmpfs could not hold a layer's deletions.
+            Err(failure) if failure.is_lack_of_room() && !self.uses_fuse && !is_layer => {
+                report::warning(failure);
+                return Ok(Place { directory: self.in_memory.add(volume), pending: None });
+            }
+            outcome => outcome?,
+        };
+        Ok(match opened {
             Opened::Folder(directory) => Place { directory: staged(&directory)?, pending: None },
             Opened::Image(reader) => self.export(Export {
                 lowers: vec![Lower::Image(reader, None)],

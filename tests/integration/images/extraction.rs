@@ -29,6 +29,29 @@ fn without_fuse_ranks_extract_once_and_say_so() {
 }
 
 #[test]
+fn without_fuse_ranks_share_a_data_image_in_memory_unless_it_may_be_kept() {
+    require!(Fixtures, Root);
+    let scratch = Scratch::new();
+    let script = r#"launch() { gpurun -B $IMG/data.sqfs:/data:image-src=/sub $IMG/plain.sif sh -c "$1"; }
+        export SLURM_JOB_ID=$$ SLURM_STEP_ID=0 SLURM_NODEID=0 SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2
+        for rank in 0 1; do
+            SLURM_PROCID=$rank SLURM_LOCALID=$rank launch '! touch /data/new 2>&- && stat -c %d /data >>seen
+                until [ $(wc -l <seen) = 2 ]; do sleep 0.1; done; cat /data/inner.txt' &
+        done; wait; uniq seen | wc -l; find $GPURUN_NODE_CACHE -name inner.txt | wc -l
+        GPURUN_KEEP_DATA=1 launch true; find $GPURUN_NODE_CACHE -name inner.txt | wc -l"#;
+    scratch.bash(script).prelude(NO_FUSE).run().prints("inner\ninner\n1\n0\n1\n").stderr_has("into memory");
+}
+
+#[test]
+fn without_fuse_a_full_node_cache_costs_only_a_warning() {
+    require!(Fixtures, Root);
+    let scratch = Scratch::new();
+    let small = format!("{NO_FUSE}; mount -t tmpfs -o size=64k none {}", scratch.node_cache().display());
+    let job = scratch.bash("gpurun $IMG/plain.sif sh -c '! touch /new 2>&- && cat /etc/marker'").prelude(small);
+    job.run().prints("fixture\n").stderr_has("warning: cannot extract").stderr_has("into memory");
+}
+
+#[test]
 fn a_failed_or_killed_extraction_is_never_used() {
     require!(Fixtures);
     let scratch = Scratch::new();
