@@ -5,10 +5,11 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::parse::FileCopy;
 use super::sandbox::Sandbox;
+use super::sources;
 use crate::report::{self, message};
 
 const MAX_DEPTH: usize = 512;
@@ -17,15 +18,20 @@ const MAX_DEPTH: usize = 512;
 pub fn copy(line: &FileCopy, origin: Option<&Sandbox>, image: &Sandbox, workspace: &Path) -> Result<()> {
     let locate = |path: &Path| origin.map_or_else(|| Ok(Path::new(".").join(path)), |origin| origin.locate(path));
     let is_there = |path: &Path| locate(path).is_ok_and(|path| path.exists());
-    let mut sources = vec![PathBuf::from(&line.source)];
-    if !is_there(&sources[0]) {
-        sources = matches(&sources[0], &locate);
-        sources.retain(|path| is_there(path));
-    }
-    match origin {
-        _ if !sources.is_empty() => {}
-        Some(_) => bail!("{} is not in that stage", line.source),
-        None => bail!(message!("{} is not on the host", line.source).hint("paths start at the current directory")),
+    // A name that exists stands for itself, whatever it holds.
+    let words =
+        if is_there(line.source.as_ref()) { vec![PathBuf::from(&line.source)] } else { sources::words(&line.source)? };
+    let mut sources = Vec::new();
+    for word in words {
+        ensure!(!word.as_os_str().is_empty(), "{} stands for an empty path", line.source);
+        let found = if is_there(&word) { vec![word.clone()] } else { sources::matches(&word, &locate) };
+        match origin {
+            _ if !found.is_empty() => sources.extend(found),
+            Some(_) => bail!("{} is not in that stage", word.display()),
+            None => {
+                bail!(message!("{} is not on the host", word.display()).hint("paths start at the current directory"))
+            }
+        }
     }
     let workspace = workspace.metadata()?;
     let mut copier = Copier {
@@ -49,24 +55,6 @@ pub fn copy(line: &FileCopy, origin: Option<&Sandbox>, image: &Sandbox, workspac
         outcome.with_context(|| format!("cannot copy {} to {}", source.display(), target.display()))?;
     }
     Ok(())
-}
-
-/// Expands wildcards a step at a time, so that a stage's links stay within it.
-fn matches(pattern: &Path, locate: &dyn Fn(&Path) -> io::Result<PathBuf>) -> Vec<PathBuf> {
-    let mut paths = vec![PathBuf::new()];
-    for step in pattern {
-        let wildcard =
-            step.to_str().filter(|step| step.contains(['*', '?', '['])).and_then(|step| glob::Pattern::new(step).ok());
-        let longer = paths.iter().flat_map(|path| {
-            let Some(wildcard) = &wildcard else { return vec![path.join(step)] };
-            let names =
-                locate(path).and_then(fs::read_dir).into_iter().flatten().flatten().map(|entry| entry.file_name());
-            names.filter(|name| wildcard.matches(&name.to_string_lossy())).map(|name| path.join(name)).collect()
-        });
-        paths = longer.collect();
-    }
-    paths.sort();
-    paths
 }
 
 struct Copier<'a> {

@@ -7,12 +7,15 @@ mod apps;
 mod bootstrap;
 mod build_arguments;
 mod files;
+mod keeper;
 mod metadata;
 pub mod overlay;
 pub mod parse;
+mod private;
 mod request;
 mod sandbox;
 mod scripts;
+mod sources;
 mod workspace;
 
 use std::io::Read;
@@ -26,6 +29,7 @@ use crate::pull::{self, Output};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
 use parse::{Definition, Stage};
+use private::Temporary;
 pub use request::{Arguments, Request};
 use sandbox::Sandbox;
 use workspace::{Workspace, as_owner};
@@ -63,6 +67,13 @@ pub fn build(file: &Path, request: &Request, output: &Output, fetch: &FetchReque
         );
     } else {
         output.check()?;
+        // An image holds a copy of its definition, and so will the next.
+        let (recipe, replaced) = (file.canonicalize().unwrap_or_default(), output.path.canonicalize());
+        ensure!(
+            !replaced.is_ok_and(|it| recipe.starts_with(&it) && recipe != it.join(".singularity.d/Singularity")),
+            message!("replacing {} would destroy the recipe {}", output.path.display(), file.display())
+                .hint("choose another name")
+        );
     }
     // Any script that runs before the first %post may still create a bind's source.
     if definition.stages.first().is_some_and(|first| first.has("post") && !first.has("pre") && !first.has("setup")) {
@@ -138,8 +149,19 @@ impl Builder<'_> {
         as_owner(|| apps::create(stage, sandbox).and_then(|()| copy(true)))?;
         scripts::on_host(stage, "setup", sandbox, workspace).map_err(|error| self.at(stage.line_of("setup"), error))?;
         as_owner(|| copy(false))?;
-        scripts::post(stage, sandbox, self.request).map_err(|error| self.at(stage.line_of("post"), error))?;
-        as_owner(|| metadata::write(stage, &self.definition.text, sandbox, self.overwrites_labels, self.request.date))?;
-        scripts::test(stage, sandbox, self.request).map_err(|error| self.at(stage.line_of("test"), error))
+        let temporary = Temporary::note(sandbox);
+        let outcome = self.finish(stage, sandbox, workspace);
+        // A later stage may still copy from there.
+        if earlier.len() + 1 < self.definition.stages.len() || outcome.is_err() && self.request.arguments.no_cleanup {
+            return outcome;
+        }
+        outcome.and(as_owner(|| temporary.clear(sandbox)))
+    }
+
+    fn finish(&self, stage: &Stage, sandbox: &Sandbox, workspace: &Workspace) -> Result<()> {
+        let request = self.request;
+        scripts::post(stage, sandbox, request, workspace).map_err(|error| self.at(stage.line_of("post"), error))?;
+        as_owner(|| metadata::write(stage, &self.definition.text, sandbox, self.overwrites_labels, request.date))?;
+        scripts::test(stage, sandbox, request, workspace).map_err(|error| self.at(stage.line_of("test"), error))
     }
 }

@@ -11,14 +11,15 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 
+use super::keeper::{self, Leftovers};
 use super::metadata::POST_LABELS;
 use super::parse::Stage;
 use super::sandbox::Sandbox;
 use super::workspace::{Workspace, as_owner};
-use super::{Request, apps};
+use super::{Request, apps, private};
 use crate::report::{self, Message, message};
 use crate::request::{Persona, flags, variables};
-use crate::sys::{namespace, process, root};
+use crate::sys::{namespace, root};
 
 const POST_SCRIPT: &str = "/.post.script";
 const APT_FOLDER: &str = "/etc/apt/apt.conf.d";
@@ -35,18 +36,25 @@ fn shell_command(words: &[&str], script: &Path) -> Vec<OsString> {
 }
 
 /// Runs a section's command. On the host it imitates root, as `--fakeroot` does in the image.
-fn run(section: &str, mut command: Command, is_on_host: bool) -> Result<()> {
+fn run(section: &str, mut command: Command, is_on_host: bool, workspace: &Workspace) -> Result<()> {
     report::note(format_args!("running %{section}"));
     command.stdin(Stdio::null());
-    let child = process::spawn(|| {
+    let outcome = keeper::run(if is_on_host { Leftovers::Stay } else { Leftovers::End }, || {
         umask(Mode::from_bits_truncate(0o022));
         let prepared = if is_on_host { namespace::become_root().and_then(|()| root::pretend()) } else { Ok(()) };
         let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
         let error = prepared.err().unwrap_or_else(|| command.exec());
         report::error(message!("cannot start %{section}").because(error).hint("`gpurun doctor` checks this node"));
         report::LAUNCH_FAILED
-    })?;
-    match process::wait(child)? {
+    });
+    let (status, keeper) = outcome.with_context(|| format!("cannot run %{section}"))?;
+    workspace.hold(keeper);
+    ensure!(
+        workspace.is_whole(),
+        message!("%{section} has removed the build's own files in {}", workspace.path.display())
+            .hint("choose a place that it leaves alone with --tmpdir")
+    );
+    match status {
         0 => Ok(()),
         status => bail!("%{section} failed with status {status}"),
     }
@@ -63,10 +71,10 @@ pub fn on_host(stage: &Stage, section: &str, sandbox: &Sandbox, workspace: &Work
         command.env(format!("{prefix}_ROOTFS"), &sandbox.root);
         command.env(format!("{prefix}_ENVIRONMENT"), "/.singularity.d/env/91-environment.sh");
     }
-    run(section, command, true)
+    run(section, command, true, workspace)
 }
 
-pub fn post(stage: &Stage, sandbox: &Sandbox, request: &Request) -> Result<()> {
+pub fn post(stage: &Stage, sandbox: &Sandbox, request: &Request, workspace: &Workspace) -> Result<()> {
     let script = stage.body("post", None).unwrap_or_default() + &apps::installation(stage);
     if script.is_empty() {
         return Ok(());
@@ -77,13 +85,6 @@ pub fn post(stage: &Stage, sandbox: &Sandbox, request: &Request) -> Result<()> {
         message!("%post needs {}, which the image lacks", words[0].display())
             .hint("copy a shell in with %files, or prepare the files in %setup")
     );
-    for copy in stage
-        .copies
-        .iter()
-        .filter(|copy| copy.target.as_ref().is_some_and(|target| Path::new(target).starts_with("/tmp")))
-    {
-        report::warning(message!("%post sees the host's /tmp, which hides {}", copy.source).hint("copy it to /opt"));
-    }
     let launch = Launch { sandbox, additions: &request.additions };
     let mount_points = launch.missing_mount_points()?;
     as_owner(|| {
@@ -91,9 +92,10 @@ pub fn post(stage: &Stage, sandbox: &Sandbox, request: &Request) -> Result<()> {
         if sandbox.exists(APT_FOLDER) { sandbox.write(APT_SETTING.0, 0o644, APT_SETTING.1) } else { Ok(()) }
     })?;
     let labels = ["APPTAINER", "SINGULARITY"].map(|prefix| format!("--env={prefix}_LABELS={POST_LABELS}"));
-    let mut command = launch.command("exec", &["--writable", "--cleanenv", &labels[0], &labels[1]]);
+    let mounts = private::network_mounts(&workspace.path, request)?;
+    let mut command = launch.command("exec", &["--writable", "--cleanenv", &labels[0], &labels[1]], &mounts);
     command.args(words);
-    let outcome = run("post", command, false);
+    let outcome = run("post", command, false, workspace);
     outcome.and(as_owner(|| {
         [POST_SCRIPT, APT_SETTING.0].into_iter().for_each(|path| sandbox.remove(path));
         for path in mount_points.iter().filter_map(|path| sandbox.locate(path).ok()) {
@@ -104,12 +106,15 @@ pub fn post(stage: &Stage, sandbox: &Sandbox, request: &Request) -> Result<()> {
     }))
 }
 
-pub fn test(stage: &Stage, sandbox: &Sandbox, request: &Request) -> Result<()> {
+pub fn test(stage: &Stage, sandbox: &Sandbox, request: &Request, workspace: &Workspace) -> Result<()> {
     if request.skips_test || stage.body("test", None).is_none() {
         return Ok(());
     }
     let options: &[&str] = if request.arguments.writable_tmpfs { &["--writable-tmpfs"] } else { &[] };
-    let outcome = run("test", Launch { sandbox, additions: &request.additions }.command("test", options), false);
+    let mounts =
+        [private::temporary_mounts(sandbox, request), private::network_mounts(&workspace.path, request)?].concat();
+    let command = Launch { sandbox, additions: &request.additions }.command("test", options, &mounts);
+    let outcome = run("test", command, false, workspace);
     outcome.map_err(|error| Message::from(error).hint("--notest builds the image anyway").into())
 }
 
@@ -121,7 +126,7 @@ struct Launch<'a> {
 }
 
 impl Launch<'_> {
-    fn command(&self, verb: &str, options: &[&str]) -> Command {
+    fn command(&self, verb: &str, options: &[&str], mounts: &[OsString]) -> Command {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("gpurun").args([
             verb,
@@ -132,10 +137,10 @@ impl Launch<'_> {
             "--cuda-check=off",
             "--cwd=/",
         ]);
-        command.args(["--no-mount=home,cwd,bind-paths"]).args(options).args(self.additions);
+        command.arg("--no-mount=home,cwd,bind-paths,tmp,/etc/resolv.conf");
+        command.args(options).args(self.additions).args(mounts);
         command.args((Persona::current() == Persona::Singularity).then_some("--eval"));
         command.args((!self.additions.contains(&"--nv".into())).then_some("--no-nv"));
-        command.args(Path::new("/etc/hosts").exists().then_some("--bind=/etc/hosts:/etc/hosts:ro"));
         // What the user set for running jobs, such as an overlay, must not shape the image.
         for name in flags::all().flat_map(|flag| flag.variables) {
             variables::PREFIXES.iter().for_each(|prefix| _ = command.env_remove(format!("{prefix}{name}")));
@@ -147,15 +152,18 @@ impl Launch<'_> {
     /// The paths that a writable launch will create to mount on, deepest first. A read-only launch creates none, and
     /// can be asked what it mounted.
     fn missing_mount_points(&self) -> Result<Vec<PathBuf>> {
-        if self.additions.is_empty() {
-            return Ok(Vec::new());
+        // The image's `resolv.conf` is often a link to a file that only a running system has.
+        let located = private::NETWORK_FILES.iter().filter_map(|path| self.sandbox.locate(path).ok());
+        let inside = |path: PathBuf| Some(Path::new("/").join(path.strip_prefix(&self.sandbox.root).ok()?));
+        let mut targets: Vec<PathBuf> = located.filter_map(inside).collect();
+        if !self.additions.is_empty() {
+            let list = r#"while read -r _ target _; do printf '%b\0' "$target"; done < /proc/self/mounts"#;
+            let mut command = self.command("exec", &["--cleanenv"], &[]);
+            let output = command.args(["/bin/sh", "-c", list]).stdin(Stdio::null()).output()?;
+            ensure!(output.status.signal().is_none(), "the build was interrupted");
+            targets.extend(output.stdout.split(|&byte| byte == 0).map(|target| OsStr::from_bytes(target).into()));
         }
-        let list = r#"while read -r _ target _; do printf '%b\0' "$target"; done < /proc/self/mounts"#;
-        let output =
-            self.command("exec", &["--cleanenv"]).args(["/bin/sh", "-c", list]).stdin(Stdio::null()).output()?;
-        ensure!(output.status.signal().is_none(), "the build was interrupted");
-        let targets = output.stdout.split(|&byte| byte == 0).map(|target| Path::new(OsStr::from_bytes(target)));
-        let paths: BTreeSet<&Path> = targets.flat_map(Path::ancestors).collect();
+        let paths: BTreeSet<&Path> = targets.iter().flat_map(|target| target.ancestors()).collect();
         Ok(paths.into_iter().rev().filter(|path| !self.sandbox.exists(path)).map(PathBuf::from).collect())
     }
 }

@@ -1,24 +1,29 @@
 //! The temporary folder of a build, and the right to change whatever is in it.
 
-use std::io::{PipeWriter, Read};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::cell::RefCell;
+use std::io::PipeWriter;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{Mode, umask};
 
+use super::keeper::Keeper;
+use crate::cache::builds::{self, Claim};
 use crate::report::{self, message};
 use crate::request::FetchRequest;
 use crate::request::settings::Settings;
 use crate::sys::detach::detach;
-use crate::sys::file::remove_tree;
 use crate::sys::{child, namespace, process};
 
 pub struct Workspace {
     pub path: PathBuf,
+    claim: Option<Claim>,
     is_kept: bool,
-    /// When this closes, as it does if the build is killed, a waiting process removes the folder.
+    keepers: RefCell<Vec<Keeper>>,
+    /// When this closes, as it does once a killed build's keepers have done their work, a waiting process removes the folder.
     _lifeline: Option<PipeWriter>,
 }
 
@@ -31,23 +36,43 @@ pub fn parent(fetch: &FetchRequest, settings: &Settings) -> Result<PathBuf> {
 
 impl Workspace {
     pub fn create(parent: &Path, is_kept_on_failure: bool) -> Result<Workspace> {
-        let parent = std::path::absolute(parent)?;
-        let folder = tempfile::Builder::new()
-            .prefix("gpurun-build-")
-            .permissions(PermissionsExt::from_mode(0o700))
-            .tempdir_in(&parent);
         let hint = || format!("cannot build in {} (--tmpdir names another place)", parent.display());
-        let mut workspace =
-            Workspace { path: folder.with_context(hint)?.keep(), is_kept: is_kept_on_failure, _lifeline: None };
-        if !is_kept_on_failure {
-            let ((mut reader, writer), path) = (std::io::pipe()?, &workspace.path);
-            detach(&[reader.as_raw_fd()], move || {
-                let _ = reader.read(&mut [0]);
-                remove_tree(path).is_err().into()
+        let claim = Claim::create(parent, builds::WORKSPACE).with_context(hint)?;
+        let path = claim.folder.clone();
+        let lifeline = if is_kept_on_failure {
+            claim.give_up();
+            None
+        } else {
+            let (reader, writer) = std::io::pipe()?;
+            detach(&[reader.as_raw_fd()], || {
+                let pause = PollTimeout::try_from(builds::HEARTBEAT).unwrap_or(PollTimeout::NONE);
+                while matches!(
+                    poll(&mut [PollFd::new(reader.as_fd(), PollFlags::POLLIN)], pause),
+                    Ok(0) | Err(Errno::EINTR)
+                ) {
+                    builds::show_life(&path);
+                }
+                builds::remove(&path).is_err().into()
             })?;
-            workspace._lifeline = Some(writer);
-        }
-        Ok(workspace)
+            Some(writer)
+        };
+        Ok(Workspace {
+            path,
+            claim: Some(claim),
+            is_kept: is_kept_on_failure,
+            keepers: RefCell::default(),
+            _lifeline: lifeline,
+        })
+    }
+
+    /// What a script left running must end too if the build is killed later.
+    pub fn hold(&self, keeper: Keeper) {
+        self.keepers.borrow_mut().push(keeper);
+    }
+
+    /// A script that sees the folder, through a bind or on the host, may have emptied it.
+    pub fn is_whole(&self) -> bool {
+        self.claim.as_ref().is_some_and(Claim::is_whole)
     }
 
     pub fn finish(mut self) {
@@ -57,9 +82,10 @@ impl Workspace {
 
 impl Drop for Workspace {
     fn drop(&mut self) {
+        self.keepers.take();
         if self.is_kept {
             report::note(format_args!("the unfinished build is in {}", self.path.display()));
-        } else if let Err(error) = remove_tree(&self.path) {
+        } else if let Some(Err(error)) = self.claim.take().map(Claim::remove) {
             report::warning(message!("cannot remove {}", self.path.display()).because(error));
         }
     }

@@ -98,6 +98,8 @@ pub fn collect(settings: &Settings) -> Result<Vec<Item>> {
         on_node.push(extracted);
     }
     items.extend(on_node.into_iter().map(|path| Item::new(Type::Node, None, path)));
+    let killed = |path: PathBuf| Item::new(Type::Node, Some(format!("{} (killed build)", path.display())), path);
+    items.extend(super::builds::abandoned().into_iter().map(killed));
     items.sort_by(|one, other| (one.kind, &one.name).cmp(&(other.kind, &other.name)));
     Ok(items)
 }

@@ -3,6 +3,7 @@
 //! ```text
 //! CACHE/v1/                      `images`, and their layers
 //! CACHE/v1/answers/              `answers`
+//! CACHE/v1/builds/               `builds`
 //! CACHE/learnt/profiles/         `profiles`
 //! CACHE/learnt/cuda/             `decisions`
 //! NODE/gpurun-UID/blocks/        `blocks`
@@ -12,6 +13,7 @@
 pub mod answers;
 pub mod atomic_file;
 pub mod blocks;
+pub mod builds;
 mod census;
 pub mod decisions;
 mod eviction;

@@ -30,6 +30,13 @@ pub fn ancestors() -> impl Iterator<Item = Pid> {
     std::iter::successors(Some(Pid::parent()), parent)
 }
 
+pub fn children() -> Vec<Pid> {
+    let names = std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let all = names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw);
+    let this = Pid::this().to_string();
+    all.filter(|&pid| status_fields(pid).is_some_and(|fields| fields.get(1) == Some(&this))).collect()
+}
+
 /// The fields of `stat` after the command's name, which may hold anything.
 fn status_fields(pid: Pid) -> Option<Vec<String>> {
     let status = std::fs::read(format!("/proc/{pid}/stat")).ok()?;

@@ -103,7 +103,7 @@ fn for_brief_use(conversion: Conversion) -> Conversion {
 /// Writes `source` as a SIF or a sandbox, with whichever of Singularity's standard files it lacks. The caller still
 /// has one thread afterwards.
 pub fn build(source: &OsStr, output: &Output, request: &FetchRequest, settings: &Settings) -> Result<()> {
-    let source = Source::parse(source)?;
+    let source = if output.conversion.is_data { Source::Plain(source.into()) } else { Source::parse(source)? };
     output.check()?;
     let fetch = &Fetch::new(request, settings);
     let is_directory = matches!(&source, Source::Plain(path) if path.is_dir());

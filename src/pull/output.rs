@@ -1,18 +1,19 @@
 //! The file or the sandbox that `pull` and `build` write. What was there before stays until the new one is complete.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
 use super::IMAGE_MODE;
 use super::convert::Conversion;
 use crate::cache::atomic_file::{self, AtomicFile, Existing, PARTIAL, folder_of};
+use crate::cache::builds::{self, Claim};
 use crate::image::{self, Image};
 use crate::report::message;
 use crate::report::progress::Task;
-use crate::sys::file::remove_tree;
 
 #[derive(Clone, Debug, Default)]
 pub struct Output {
@@ -45,6 +46,11 @@ impl Output {
         if self.is_sandbox && is_empty_folder {
             return Ok(());
         }
+        ensure!(
+            !(existing.is_file() && is_recipe(&self.path)),
+            message!("{shown} is a recipe, and no image takes its place")
+                .hint("name the image to write first, and then its source")
+        );
         let is_image = existing.is_file() || existing.is_symlink() || self.path.join(".singularity.d").is_dir();
         ensure!(
             is_image,
@@ -74,7 +80,14 @@ impl Output {
         let (image, task) = (Image::open(image)?, Task::start("extracting", None));
         self.in_staging(|staged| {
             std::fs::create_dir(staged).map_err(|error| atomic_file::unwritable(self.folder(), &error))?;
-            image::extract(&*image.tree, staged, &mut |bytes| task.advance(bytes))
+            let mut last_sign = Instant::now();
+            image::extract(&*image.tree, staged, &mut |bytes| {
+                task.advance(bytes);
+                if last_sign.elapsed() > builds::HEARTBEAT {
+                    builds::show_life(folder_of(staged));
+                    last_sign = Instant::now();
+                }
+            })
         })
     }
 
@@ -82,14 +95,15 @@ impl Output {
     fn in_staging(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let unwritable = |error: io::Error| atomic_file::unwritable(self.folder(), &error);
         atomic_file::remove_abandoned(self.folder());
-        let staging = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(self.folder()).map_err(unwritable)?.keep();
-        let (new, old) = (staging.join("new"), staging.join(atomic_file::SET_ASIDE));
+        let staging = Claim::create(self.folder(), PARTIAL).map_err(unwritable)?;
+        let (new, old) = (staging.folder.join("new"), staging.folder.join(atomic_file::SET_ASIDE));
         let outcome = fill(&new)
+            .and_then(|()| staging.is_whole().then_some(()).context("another process has removed the unfinished image"))
             .and_then(|()| self.check())
             .and_then(|()| swap(&new, &self.plain_path(), &old).map_err(unwritable));
         // If the old image could not be put back, it must not be deleted either.
         if outcome.is_ok() || !old.exists() {
-            let _ = remove_tree(&staging);
+            let _ = staging.remove();
         }
         outcome
     }
@@ -98,6 +112,26 @@ impl Output {
     fn plain_path(&self) -> PathBuf {
         self.path.components().collect()
     }
+}
+
+/// Text with a recipe's name, or with a line that starts a definition or a Dockerfile.
+fn is_recipe(path: &Path) -> bool {
+    const NAME_STARTS: [&str; 4] = ["dockerfile", "containerfile", "singularity", "requirements"];
+    const NAME_ENDS: [&str; 5] = [".def", ".recipe", ".dockerfile", ".yml", ".yaml"];
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(64 << 10).read_to_end(&mut start));
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let has_name = NAME_STARTS.iter().any(|it| name.starts_with(it)) || NAME_ENDS.iter().any(|it| name.ends_with(it));
+    let is_header = |line: &str| {
+        let line = line.trim_start_matches('\u{feff}').trim_start();
+        line.starts_with("FROM ")
+            || line.split_once(':').is_some_and(|(key, _)| key.trim().eq_ignore_ascii_case("bootstrap"))
+    };
+    if start.contains(&0) {
+        // UTF-16, as some editors save it.
+        return has_name && matches!(start[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+    }
+    !start.is_empty() && (has_name || String::from_utf8_lossy(&start).lines().any(is_header))
 }
 
 fn swap(new: &Path, path: &Path, old: &Path) -> io::Result<()> {

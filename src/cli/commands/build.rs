@@ -1,14 +1,16 @@
 //! `gpurun build`.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::build;
 use crate::format::squashfs::write::Compression;
-use crate::pull::{self, Conversion, Output};
+use crate::image::{self, directory::Directory};
+use crate::pull::{self, Conversion, Output, Source};
 use crate::report::{self, message};
+use crate::request::Persona;
 use crate::request::fetch::FetchFlags;
 use crate::request::settings::Settings;
 use crate::request::variables::{self, is_on};
@@ -26,6 +28,9 @@ pub struct Arguments {
     /// Write a directory instead of a SIF
     #[arg(short, long)]
     sandbox: bool,
+    /// Pack a folder as it is, to bind with image-src=/ and not to run
+    #[arg(long, conflicts_with = "sandbox")]
+    data: bool,
     /// Let the owner read and write every file of the image
     #[arg(long)]
     fix_perms: bool,
@@ -88,6 +93,16 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
     }
     let fetch = arguments.fetch.resolve_with_variant(arguments.image.arch_variant.as_deref())?;
     let definition = arguments.definition.resolve()?;
+    if arguments.data {
+        ensure!(
+            Path::new(&arguments.source).is_dir(),
+            "--data takes a folder, and {} is none",
+            arguments.source.display()
+        );
+        (output.conversion.is_data, output.is_sandbox) = (true, false);
+    } else {
+        require_root(&arguments.source)?;
+    }
     if build::is_definition(arguments.source.as_ref()) {
         build::build(arguments.source.as_ref(), &definition, &output, &fetch, settings)?;
     } else {
@@ -95,4 +110,22 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
     }
     report::note(format_args!("wrote {}", output.path.display()));
     Ok(0)
+}
+
+/// `gpurun build app.sif .` is what a Docker user types, and would pack the project with its secrets.
+pub fn require_root(source: &OsStr) -> Result<()> {
+    const SIGNS: [&str; 6] =
+        ["/.singularity.d", "/bin/sh", "/usr/bin/sh", "/etc/passwd", "/etc/os-release", "/usr/lib/os-release"];
+    let folder = match Source::parse(source)? {
+        Source::Plain(path) if Persona::current() == Persona::Gpurun && path.is_dir() => path,
+        _ => return Ok(()),
+    };
+    let tree = Directory::open(&folder).with_context(|| format!("cannot read {}", folder.display()))?;
+    ensure!(
+        SIGNS.iter().any(|sign| image::resolve(&tree, sign.as_ref()).is_ok_and(|found| found.node.is_some())),
+        message!("{} is no root file system", folder.display())
+            .hint("name a definition file, or pack all that is in the folder with `gpurun build --data`")
+            .hint("if it is a root, make the folder .singularity.d in it")
+    );
+    Ok(())
 }

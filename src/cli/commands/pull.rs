@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::build::ImageFlags;
+use super::build::{ImageFlags, require_root};
 use crate::pull::{self, Output, Source};
 use crate::report::{self, message};
 use crate::request::fetch::FetchFlags;
@@ -50,6 +50,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
     };
     let fetch = arguments.fetch.resolve_with_variant(arguments.image.arch_variant.as_deref())?;
     let source = Source::parse(reference)?;
+    require_root(reference)?;
     anyhow::ensure!(
         !matches!(&source, Source::Plain(path) if !path.exists()),
         message!("{source} is no address and no file")

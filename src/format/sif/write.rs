@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use super::{ALIGNMENT, Architecture, DESCRIPTOR_SIZE, Descriptor, GROUP_MASK, Header, Partition};
-use super::{file_system, kind, role};
+use super::{file_system, kind};
 
 const TABLE_OFFSET: u64 = 4096;
 /// As many as Apptainer writes, which leaves room for signatures and an overlay.
@@ -27,6 +27,7 @@ pub struct Object {
 pub fn finish(
     file: &File,
     root_size: u64,
+    role: u32,
     architecture: Architecture,
     time: i64,
     objects: &[Object],
@@ -45,7 +46,7 @@ pub fn finish(
         offset: ROOT_OFFSET,
         size: root_size,
         padded_size: ROOT_OFFSET - DATA_OFFSET + root_size,
-        extra: Partition { file_system: file_system::SQUASHFS, role: role::ROOT, architecture }.encode(),
+        extra: Partition { file_system: file_system::SQUASHFS, role, architecture }.encode(),
         ..blank
     };
     table.extend(root.encode());

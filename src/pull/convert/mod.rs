@@ -18,7 +18,7 @@ use crate::cache::atomic_file::AtomicFile;
 use crate::format::oci::Configuration;
 use crate::format::region::Region;
 use crate::format::sif::write::{self as sif, Object, ROOT_OFFSET};
-use crate::format::sif::{Architecture, kind};
+use crate::format::sif::{Architecture, kind, role};
 use crate::format::squashfs::read::Squashfs;
 use crate::format::squashfs::write::{AddError, Body, Catalogue, Writer, Xattrs};
 use crate::image::metadata::Metadata;
@@ -96,7 +96,9 @@ fn write(
     let mut writer = Writer::new(&target.file, ROOT_OFFSET, conversion.packing, threads)
         .context("cannot start the threads that compress the image")?;
     let filled = fill(&mut writer).and_then(|mut catalogue| {
-        add_metadata(&mut Additions::new(&mut catalogue, &mut writer), &description)?;
+        if !conversion.is_data {
+            add_metadata(&mut Additions::new(&mut catalogue, &mut writer), &description)?;
+        }
         Ok(catalogue)
     });
     // A full disk is not the fault of the file that was being read.
@@ -110,6 +112,13 @@ fn write(
     drop(catalogue);
     target.settle()?;
 
+    let architecture = Architecture::named(description.architecture);
+    let finish = |role, objects: &[Object]| {
+        sif::finish(&target.file, length, role, architecture, time, objects).map_err(|error| target.failure(&error))
+    };
+    if conversion.is_data {
+        return finish(role::DATA, &[]);
+    }
     let tree = Squashfs::open(Region { file: target.file.clone(), start: ROOT_OFFSET, length })?;
     let metadata = Metadata::of_tree(&tree).context("cannot read the files in /.singularity.d")?;
     let definition = image::read_file(&tree, Path::new(DEFINITION), MAX_DEFINITION_SIZE).context(DEFINITION)?;
@@ -118,8 +127,7 @@ fn write(
         Object { kind: kind::JSON, name: "inspect-metadata.json", content: metadata.to_json()? },
     ];
     objects.extend(description.oci_config_object.map(|content| Object { kind: kind::JSON, name: OCI_CONFIG, content }));
-    let architecture = Architecture::named(description.architecture);
-    sif::finish(&target.file, length, architecture, time, &objects).map_err(|error| target.failure(&error))
+    finish(role::ROOT, &objects)
 }
 
 fn add_metadata(additions: &mut Additions, description: &Description) -> Result<()> {

@@ -21,6 +21,8 @@ pub struct Conversion {
     pub threads: Option<NonZeroUsize>,
     /// The file will be read once and dropped, so any packing will do.
     pub is_brief: bool,
+    /// A folder is packed as it is, as a partition to bind and not to run.
+    pub is_data: bool,
 }
 
 impl Conversion {

@@ -3,6 +3,7 @@
 mod files;
 mod mistakes;
 mod packages;
+mod safety;
 mod sections;
 
 use crate::support::*;

@@ -1,7 +1,5 @@
 //! What each section, bootstrap and option does.
 
-use nix::sys::signal::Signal;
-
 use super::{build, define};
 use crate::host::node::{Node, require_node};
 use crate::store::registry::Registry;
@@ -167,20 +165,6 @@ fn update_applies_the_chosen_sections_to_a_sandbox() {
     define(&scratch, "%post\necho again >> /log");
     let script = "gpurun build -s box x.def; gpurun build -s -u box x.def; gpurun build -su --section labels box x.def; cat box/log";
     scratch.bash(script).run().prints("again\nagain\n");
-}
-
-#[test]
-fn a_killed_build_leaves_nothing() {
-    require!(Fixtures);
-    let scratch = Scratch::new();
-    let temporary = scratch.mkdir("temporary");
-    define(&scratch, "%post\necho started; exec sleep 600");
-    let mut running = scratch.gpurun(["build", "--tmpdir", "temporary", "x.sif", "x.def"]).spawn();
-    running.wait_for("started\n");
-    running.signal(Signal::SIGKILL);
-    running.wait();
-    wait_until("the tree is gone", || temporary.read_dir().unwrap().count() == 0);
-    assert!(!scratch.path("x.sif").exists());
 }
 
 #[test]

@@ -1,0 +1,211 @@
+//! A build destroys nothing and leaks nothing.
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+
+use super::{build, define};
+use crate::support::*;
+
+#[test]
+fn scripts_have_temporary_folders_of_their_own_which_stay_out_of_the_image() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let host = scratch.write("mine", "").parent().unwrap().display().to_string();
+    let post = format!("test ! -e {host}; cat /tmp/x.def >/dev/null; rm /tmp/mine; echo post | tee /tmp/a >/var/tmp/b");
+    let test = format!("test ! -e {host}; cat /tmp/a /var/tmp/b; touch /tmp/c /var/tmp/c");
+    define(&scratch, &format!("%files\nmine /tmp/\nx.def /tmp/\n%post\n{post}\n%test\nset -e; {test}"));
+    for name in ["gpurun", "singularity"] {
+        let script = format!(
+            r#"mkdir -p 'a,"b:'; TMPDIR=$W/'a,"b:' {name} build -F -s box x.def; find box/tmp box/var/tmp -type f | sort"#
+        );
+        scratch.bash(script).run().prints("post\npost\nbox/tmp/image-tmp-file\nbox/tmp/x.def\n");
+    }
+    define(&scratch, &format!("%post\nls {host}/mine\n%test\nls {host}/mine"));
+    for bind in ["/tmp", &host] {
+        build(&scratch, &format!("-F -B {bind}")).prints(format!("{host}/mine\n").repeat(2));
+    }
+}
+
+#[test]
+fn a_script_that_empties_the_builds_own_folder_fails_the_build() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    scratch.write("x.sif", "old");
+    define(&scratch, "%post\nrm -rf /tmp/* || true");
+    build(&scratch, "-F -B temporary:/tmp").exits(255).stderr_has("%post has removed the build's own files");
+    assert_eq!(scratch.read("x.sif"), "old");
+}
+
+#[test]
+fn scripts_write_to_copies_of_the_files_that_name_hosts() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let write = "for f in /etc/hosts /etc/resolv.conf; do cmp $f /mnt/${f##*/}; echo added >>$f; tail -n1 $f; done";
+    let setup = "cd $APPTAINER_ROOTFS; echo own >etc/hosts; ln -sf /run/stub/resolv.conf etc/resolv.conf";
+    define(&scratch, &format!("%setup\n{setup}\n%post\n{write}\n%test\nset -e; {write}"));
+    let script = "mkdir copies; cp /etc/hosts /etc/resolv.conf copies; gpurun build -B copies:/mnt -s box x.def
+        cat box/etc/hosts; test ! -e box/run/stub";
+    scratch.bash(script).run().prints("added\n".repeat(4) + "own\n");
+}
+
+#[test]
+fn sources_are_shell_words() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    for name in ["p/a.py", "p/.env", "p/.git/b.py", "p/d/e/c.py", "with space/s", "x1", "x2", "cost$", "[y]"] {
+        scratch.write(name, "");
+    }
+    scratch.write(scratch.home().join("h"), "");
+    let cases = [
+        ("p/*", "a.py d"),
+        ("p/.e*", ".env"),
+        ("p/?env*", ""),
+        ("p/*/", "d"),
+        ("p/**/*.py", "a.py c.py"),
+        ("x[^1]", "x2"),
+        ("{x1,p/*.py}", "a.py x1"),
+        ("x{1..2}", "x1 x2"),
+        ("x{1,3}", ""),
+        ("~/h", "h"),
+        ("$PWD/x1", "x1"),
+        ("${PLACE}/*", "s"),
+        ("\"${UNSET:-with space}/s\"", "s"),
+        ("$UNSET/etc/hostname", ""),
+        ("$(echo x1)", ""),
+        ("cost$", "cost$"),
+        ("[y]", "[y]"),
+    ];
+    let lines =
+        (0..).zip(cases).filter(|(_, case)| !case.1.is_empty()).map(|(n, case)| format!("{} /srv/{n}/\n", case.0));
+    define(&scratch, &format!("%files\n{}", String::from_iter(lines)));
+    scratch.bash("PLACE='with space' gpurun build -s box x.def").run().succeeds();
+    for (number, (source, expected)) in (0..).zip(cases) {
+        if expected.is_empty() {
+            scratch.write("x.def", format!("Bootstrap: scratch\n%files\n\"{source}\" /srv/"));
+            build(&scratch, "").exits(255).stderr_has("x.def: line 3");
+        } else {
+            scratch.bash(format!("ls -A box/srv/{number} | xargs")).run().prints(format!("{expected}\n"));
+        }
+    }
+}
+
+#[test]
+fn the_configurations_launch_options_do_not_shape_a_build() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    let data = scratch.mkdir("data").display().to_string();
+    let options =
+        format!("['--scratch=/opt', '--overlay={data}:ro', '--env=A=set', '--bind={data}:/srv', '--writable-tmpfs']");
+    scratch.write(scratch.site_config().join("config.toml"), format!("options = {options}\nbinds = ['{data}:/mnt']"));
+    define(&scratch, "%post\nfor d in /opt /srv /mnt; do echo made${A:-} >$d/file; done");
+    scratch.bash("gpurun build -s box x.def; cat box/{opt,srv,mnt}/file; ls data").run().prints("made\n".repeat(3));
+}
+
+#[test]
+fn force_never_overwrites_a_recipe() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    define(&scratch, "");
+    scratch.write("recipe", "\u{feff}# Mine\r\nBOOTSTRAP : docker\r\n");
+    scratch.write("Dockerfile.gpu", "ARG A\nFROM debian\n");
+    scratch.write("environment.yml", "dependencies: []\n");
+    let script = r#"gpurun build -s box x.def; cp x.def box/opt; before=$(cat x.def recipe Docker* env* box/opt/x.def)
+        for words in "x.def x.def" "-s x.def x.def" "-s box box/opt/x.def" {recipe,Dockerfile.gpu,environment.yml}" $IMG/plain.sif"; do
+            singularity build -F $words 2>&1 | grep -c 'recipe'
+        done
+        gpurun pull -F x.def "oci:$IMG/oci-single" 2>&1 | grep -c 'is a recipe'
+        test "$before" = "$(cat x.def recipe Docker* env* box/opt/x.def)""#;
+    scratch.bash(script).run().prints("1\n".repeat(7));
+}
+
+#[test]
+fn a_folder_that_is_no_root_is_packed_only_as_data() {
+    require!(Fixtures, Apptainer);
+    let scratch = Scratch::new();
+    scratch.write("project/bin/tool", "");
+    scratch.write("project/etc/settings", "");
+    for verb in ["build", "pull"] {
+        scratch
+            .gpurun([verb, "a.sif", "project"])
+            .run()
+            .exits(255)
+            .stderr_has("no root file system")
+            .stderr_has("--data");
+    }
+    scratch
+        .gpurun(["build", "--data", "a.sif"])
+        .arg(fixture("plain.sif"))
+        .run()
+        .exits(255)
+        .stderr_has("takes a folder");
+    let script = "gpurun build --data a.sif project; singularity build b.sif project
+        for runtime in gpurun $REAL_APPTAINER; do $runtime exec -B a.sif:/mnt:image-src=/ $IMG/plain.sif ls -A /mnt; done";
+    scratch.bash(script).run().prints("bin\netc\n".repeat(2));
+}
+
+/// Starts a build whose section leaves a daemon and waits for a child, and gives the pids of those two.
+fn start_endless(scratch: &Scratch, section: &str, options: &[&str]) -> (Running, Vec<Pid>) {
+    let pids = scratch.write("out/pids", "");
+    let script =
+        format!("(setsid sleep 600 & echo $! >>{0}); sleep 600 & echo $! >>{0}; echo started; wait", pids.display());
+    define(scratch, &format!("%{section}\n{script}"));
+    scratch.mkdir("temporary");
+    let mut running = scratch
+        .gpurun(["build", "--tmpdir", "temporary", "-B"])
+        .arg(&pids)
+        .args(options)
+        .args(["x.sif", "x.def"])
+        .spawn();
+    running.wait_for("started\n");
+    (running, scratch.read(&pids).lines().map(|pid| Pid::from_raw(pid.parse().unwrap())).collect())
+}
+
+fn trees(scratch: &Scratch) -> usize {
+    scratch.path("temporary").read_dir().unwrap().count()
+}
+
+#[test]
+fn a_killed_build_leaves_no_process() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    for (section, signal, to_group) in [
+        ("post", Signal::SIGTERM, false),
+        ("post", Signal::SIGKILL, true),
+        ("setup", Signal::SIGKILL, false),
+        ("test", Signal::SIGINT, true),
+    ] {
+        let (running, pids) = start_endless(&scratch, section, &[]);
+        assert_eq!(pids.len(), 2);
+        if to_group { killpg(running.pid(), signal) } else { kill(running.pid(), signal) }.unwrap();
+        running.wait();
+        wait_until("its processes and files are gone", || {
+            pids.iter().all(|&pid| kill(pid, None).is_err())
+                && trees(&scratch) == 0
+                && scratch.gpurun_processes().is_empty()
+        });
+    }
+}
+
+#[test]
+fn what_a_scheduler_killed_goes_at_the_next_build_or_clean_and_what_runs_or_is_kept_stays() {
+    require!(Fixtures);
+    let scratch = Scratch::new();
+    scratch.write("other.def", "Bootstrap: scratch");
+    let next_build = "gpurun build -F --tmpdir temporary other.sif other.def";
+    for (options, sweep, left) in
+        [(&[][..], next_build, 0), (&[], "gpurun cache clean -f", 0), (&["--no-cleanup"], next_build, 1)]
+    {
+        let (running, pids) = start_endless(&scratch, "post", options);
+        scratch.bash(sweep).run().succeeds();
+        assert_eq!(trees(&scratch), 1);
+        let all = [scratch.gpurun_processes(), pids].concat();
+        for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+            all.iter().for_each(|&pid| _ = kill(pid, signal));
+        }
+        running.wait();
+        wait_until("all have ended", || scratch.gpurun_processes().is_empty());
+        assert_eq!(trees(&scratch), 1);
+        scratch.bash(sweep).run().succeeds();
+        assert_eq!(trees(&scratch), left);
+    }
+}
