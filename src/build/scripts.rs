@@ -141,6 +141,8 @@ impl Launch<'_> {
         command.args(options).args(self.additions).args(mounts);
         command.args((Persona::current() == Persona::Singularity).then_some("--eval"));
         command.args((!self.additions.contains(&"--nv".into())).then_some("--no-nv"));
+        // It names a folder of the host, which the script does not see.
+        command.env_remove("TMPDIR");
         // What the user set for running jobs, such as an overlay, must not shape the image.
         for name in flags::all().flat_map(|flag| flag.variables) {
             variables::PREFIXES.iter().for_each(|prefix| _ = command.env_remove(format!("{prefix}{name}")));

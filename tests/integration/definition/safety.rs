@@ -12,7 +12,7 @@ fn scripts_have_temporary_folders_of_their_own_which_stay_out_of_the_image() {
     let scratch = Scratch::new();
     let host = scratch.write("mine", "").parent().unwrap().display().to_string();
     let post = format!("test ! -e {host}; cat /tmp/x.def >/dev/null; rm /tmp/mine; echo post | tee /tmp/a >/var/tmp/b");
-    let test = format!("test ! -e {host}; cat /tmp/a /var/tmp/b; touch /tmp/c /var/tmp/c");
+    let test = format!("test ! -e {host}; cat /tmp/a /var/tmp/b; touch /var/tmp/c; mktemp >/dev/null");
     define(&scratch, &format!("%files\nmine /tmp/\nx.def /tmp/\n%post\n{post}\n%test\nset -e; {test}"));
     for name in ["gpurun", "singularity"] {
         let script = format!(
