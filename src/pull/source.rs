@@ -21,7 +21,7 @@ use crate::cache::atomic_file::AtomicFile;
 use crate::format::digest;
 use crate::image::Image;
 use crate::image::content::Content;
-use crate::report::message;
+use crate::report::{Message, message};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -171,7 +171,7 @@ impl Source {
         if let Source::Registry { reference, .. } = self {
             match pull::pull(reference, &Version::Digest(digest::parse(first)?), fetch, folder, conversion) {
                 // A registry may serve it by its tag alone.
-                Err(error) if !Failure::is_outage(&error) => {}
+                Err(error) if !Failure::is_outage(&error) && !Message::from(&error).is_lack_of_room() => {}
                 outcome => return outcome.with_context(|| self.to_string()),
             }
         }
