@@ -8,7 +8,7 @@ use super::options::Options;
 use super::overrides::Overrides;
 use super::settings::gpu::HookSettings;
 use super::{Action, Persona};
-use crate::report::message;
+use crate::report::{self, message};
 
 /// How Docker and `--nvccli` choose GPUs.
 pub const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
@@ -100,7 +100,24 @@ impl GpuRequest {
         let (selection, ignored) =
             if is_from_variable { (variable?, None) } else { (typed, variable.unwrap_or_default()) };
         let one_per_rank = options.is_on("gpu-per-rank");
-        let is_implied = is_native || options.is_on("nvccli") || selection.is_some() || one_per_rank;
+        // Whatever chooses GPUs stands for `--nv`, with its own origin.
+        let asking =
+            [("gpus", selection.is_some()), ("gpu-per-rank", one_per_rank), ("nvccli", options.is_on("nvccli"))];
+        let asking = asking
+            .into_iter()
+            .filter(|&(_, is_given)| is_given)
+            .map(|(name, _)| name)
+            .max_by_key(|name| options.origin(name));
+        let chosen = options.choice("nv", "no-nv");
+        let refusal = options.origin("nv").max(options.origin("no-nv")).filter(|_| chosen == Some(false));
+        let nvidia = match asking {
+            Some(name) if options.origin(name) == refusal => {
+                report::warning(message!("--{name} has no effect with --no-nv").hint("leave one of them out"));
+                false
+            }
+            Some(name) => options.origin(name) > refusal,
+            None => chosen.unwrap_or(is_native),
+        };
         let cuda_check = match options.text("cuda-check").as_deref() {
             None if is_native && !matches!(action, Action::Shell { .. }) => CudaCheck::Enforce,
             Some("enforce") => CudaCheck::Enforce,
@@ -111,7 +128,7 @@ impl GpuRequest {
         let hooks = HookSettings::of_options(options);
         Ok(GpuRequest {
             persona,
-            nvidia: options.choice("nv", "no-nv").unwrap_or(is_implied),
+            nvidia,
             rocm: options.choice("rocm", "no-rocm").unwrap_or(false),
             selection,
             is_from_variable,

@@ -113,3 +113,13 @@ fn wsls_driver_store_comes_in() {
     let prelude = "mount -n -t overlay -o ro,lowerdir=$W/lib:/usr/lib overlay /usr/lib";
     node.bash_after(prelude, script).run().prints("shim\nstore\n");
 }
+
+#[test]
+fn a_choice_of_gpus_beats_a_weaker_no_nv_and_is_never_dropped_in_silence() {
+    require_node!();
+    let node = Node::with_gpus(2);
+    let launch = |words: &str| node.run(&format!("{words} $GLIBC show CUDA_VISIBLE_DEVICES"));
+    launch("GPURUN_NO_NV=1 gpurun --gpus 1").prints("CUDA_VISIBLE_DEVICES=<1>\n").stderr_is("");
+    launch("GPURUN_GPUS=1 gpurun --no-nv").prints("CUDA_VISIBLE_DEVICES unset\n").stderr_is("");
+    launch("gpurun --no-nv --gpus 1").prints("CUDA_VISIBLE_DEVICES unset\n").stderr_has("--gpus has no effect");
+}
