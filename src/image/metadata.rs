@@ -19,6 +19,9 @@ const APPS: &str = "/scif/apps";
 /// For all the files together.
 const MAX_SIZE: u64 = 64 << 20;
 
+/// An OCI image's variables whose names no shell can set, such as `a.b`, as a JSON object.
+pub const OTHER_VARIABLES: &str = ".singularity.d/env/10-docker-variables.v1.json";
+
 /// Of an image, or of one of its apps.
 #[derive(Debug, Default, Serialize)]
 pub struct Metadata {

@@ -1,15 +1,19 @@
 //! Sources the image's environment scripts, and puts the user's overrides and the host's variables around them.
 
+use std::collections::BTreeMap;
+use std::io::{BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
 use super::{DEFAULT_PATH, action};
+use crate::image::metadata::OTHER_VARIABLES;
 use crate::plan::environment::{Environment, LIBRARIES, Variables, append_missing};
-use crate::report::{self, message};
+use crate::report::{self, Message, message};
 use crate::request::overrides::{Expansion, TIME_LIMIT, replace_own_name};
 use crate::shell::{Bytes, Powers, Shell, Stop, is_name};
+use crate::sys::file::open_regular;
 
 const FOLDER: &str = "/.singularity.d/env";
 /// Overrides come straight after this script, and `PATH` is adjusted in the next. Later ones beat both.
@@ -17,6 +21,9 @@ const BASE: &str = "99-base.sh";
 const RUNTIME_VARIABLES: &str = "99-runtimevars.sh";
 const FROM_DOCKER: [&str; 2] = ["10-docker2singularity.sh", "10-docker.sh"];
 const PATH_OVERRIDES: [&str; 3] = ["PREPEND_PATH", "APPEND_PATH", "PATH"];
+
+/// More than a process can be given.
+const OTHER_VARIABLES_LIMIT: u64 = 8 << 20;
 
 pub struct Ending {
     pub variables: Variables,
@@ -38,7 +45,8 @@ pub fn run(environment: &Environment) -> Result<Ending> {
             shell.make_read_only(name);
         }
     }
-    let outcome = source_all(&mut shell, environment);
+    let mut others = Variables::new();
+    let outcome = source_all(&mut shell, environment, &mut others);
     // As in Singularity, a script's `cd` does not move the command.
     if std::env::current_dir().is_ok_and(|now| now != start) {
         let _ = std::env::set_current_dir(&start);
@@ -49,7 +57,7 @@ pub fn run(environment: &Environment) -> Result<Ending> {
         Err(Stop::Exec(command)) => Some(command),
         Err(stop) => return Err(failure(stop)),
     };
-    Ok(Ending { variables: with_inherited(&shell, environment), replacement })
+    Ok(Ending { variables: with_inherited(&shell, environment, others), replacement })
 }
 
 /// The error for a script that ended the launch.
@@ -70,7 +78,8 @@ fn spelling_of(directory: &Path, environment: &Environment) -> PathBuf {
     host.filter(leads_here).unwrap_or(directory).to_owned()
 }
 
-fn source_all(shell: &mut Shell, environment: &Environment) -> Result<(), Stop> {
+/// `others` gets the image's variables that no script can set.
+fn source_all(shell: &mut Shell, environment: &Environment, others: &mut Variables) -> Result<(), Stop> {
     let Ok(entries) = std::fs::read_dir(FOLDER) else {
         // Images from before Singularity 2.3, and bare root file systems.
         source(shell, Path::new("/environment"))?;
@@ -80,6 +89,10 @@ fn source_all(shell: &mut Shell, environment: &Environment) -> Result<(), Stop> 
         return Ok(());
     };
     let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+    if names.iter().any(|name| Path::new(OTHER_VARIABLES).ends_with(name)) {
+        *others =
+            other_variables().map_err(|error| Stop::Failed(format!("/{OTHER_VARIABLES}: {}", Message::from(error))))?;
+    }
     names.retain(|name| name.as_bytes().ends_with(b".sh") && !name.as_bytes().starts_with(b"."));
     // These two steps happen whether or not the image has their files.
     names.extend([BASE, RUNTIME_VARIABLES].map(Into::into));
@@ -100,6 +113,12 @@ fn source_all(shell: &mut Shell, environment: &Environment) -> Result<(), Stop> 
         }
     }
     Ok(())
+}
+
+fn other_variables() -> Result<Variables> {
+    let (file, _) = open_regular(&Path::new("/").join(OTHER_VARIABLES))?;
+    let pairs: BTreeMap<String, String> = serde_json::from_reader(BufReader::new(file.take(OTHER_VARIABLES_LIMIT)))?;
+    Ok(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
 }
 
 fn source(shell: &mut Shell, script: &Path) -> Result<(), Stop> {
@@ -173,8 +192,8 @@ fn adjust_path(shell: &mut Shell, [before, after, whole]: PathOverrides) {
 }
 
 /// What the scripts exported, and the host's variables that they did not touch.
-fn with_inherited(shell: &Shell, environment: &Environment) -> Variables {
-    let mut variables: Variables = shell.exported().into_iter().collect();
+fn with_inherited(shell: &Shell, environment: &Environment, mut variables: Variables) -> Variables {
+    variables.extend(shell.exported());
     for (name, value) in &environment.inherited {
         match std::str::from_utf8(name).ok().and_then(|name| shell.get(name)) {
             None => drop(variables.entry(name.clone()).or_insert_with(|| value.clone())),

@@ -2,11 +2,14 @@
 //!
 //! Every value stands in single quotes, where no shell and no built-in interpreter changes it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
 use oci_spec::image::Config;
 
 use super::standard::{Additions, NETWORK_FILES, RUNSCRIPT};
-use crate::{report, shell};
+use crate::image::metadata::OTHER_VARIABLES;
+use crate::shell;
 
 const ENVIRONMENT: &str = ".singularity.d/env/10-docker2singularity.sh";
 
@@ -24,7 +27,17 @@ pub fn add_scripts(additions: &mut Additions, config: &Config) -> Result<()> {
     if !(variables.is_empty() && additions.has(ENVIRONMENT)) {
         additions.put(ENVIRONMENT, 0o755, environment(variables).as_bytes())?;
     }
+    let pairs = variables.iter().map(|variable| split(variable));
+    let others: BTreeMap<_, _> =
+        pairs.filter(|(name, _)| !name.is_empty() && !shell::is_name(name.as_bytes())).collect();
+    if !others.is_empty() {
+        additions.put(OTHER_VARIABLES, 0o644, &serde_json::to_vec(&others)?)?;
+    }
     NETWORK_FILES.iter().try_for_each(|path| additions.empty_file(path))
+}
+
+fn split(variable: &str) -> (&str, &str) {
+    variable.split_once('=').unwrap_or((variable, ""))
 }
 
 /// As under Apptainer, what the runtime has set, such as `HOME`, stays. `PATH` is the exception.
@@ -33,10 +46,8 @@ fn environment(variables: &[String]) -> String {
     let mut lines = Vec::new();
     // The last of two settings counts.
     for variable in variables.iter().rev() {
-        let (name, value) = variable.split_once('=').unwrap_or((variable, ""));
-        if !shell::is_name(name.as_bytes()) {
-            report::warning(format_args!("the image's variable {name:?} is left out: a shell cannot set that name"));
-        } else if seen.insert(name) {
+        let (name, value) = split(variable);
+        if shell::is_name(name.as_bytes()) && seen.insert(name) {
             lines.push(match name {
                 "PATH" => format!("export PATH={}\n", quote(value)),
                 _ => format!("[ -n \"${{{name}-}}\" ] || {name}={}; export {name}\n", quote(value)),

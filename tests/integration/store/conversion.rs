@@ -101,7 +101,9 @@ fn variables_and_commands_keep_every_value_under_gpurun_apptainer_and_a_real_she
     let config = json!({"Env": variables, "Entrypoint": ["args", values[1]], "Cmd": values, "Labels": {"odd \"key\"": values[2]}});
     let layout = Layout::new(&s, "layout");
     layout.tag(layout.image(native(), &[busybox(&s)], config));
-    s.gpurun(["build", "app.sif", "layout"]).run().succeeds().stderr_has("\"not.a.name\" is left out");
+    s.gpurun(["build", "app.sif", "layout"]).run().succeeds();
+    s.bash("env not.a.name=host gpurun app.sif show not.a.name").run().prints("not.a.name=<1>\n");
+    s.bash("gpurun --env not.a.name=2 app.sif show not.a.name").run().prints("not.a.name=<2>\n");
 
     let shown: String = (0..).zip(values).map(|(number, value)| format!("V{number}=<{value}>\n")).collect();
     let show = "show V0 V1 V2 V3 V4 V5 V6";
@@ -188,7 +190,7 @@ fn links_in_layers_and_trees_never_lead_onto_the_host() {
     require!(Fixtures);
     let s = Scratch::new();
     let script = r#"
-        mkdir -p host one two/out; echo host > host/precious; echo layer > two/out/precious; touch two/out/.wh.kept
+        mkdir -p host one/usr/lib two/out; touch one/usr/lib/os-release; echo host > host/precious; echo layer > two/out/precious; touch two/out/.wh.kept
         touch host/kept; for name in out etc .singularity.d var; do ln -s "$W/host" one/$name; done"#;
     s.bash(script).run().succeeds();
     let layout = Layout::new(&s, "layout");
