@@ -1,12 +1,13 @@
 //! Copies of the driver in an image: stubs, leftovers and forward-compatibility libraries.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::files::{Files, Found, folder_of, name_of};
 use super::loader::{Loader, Search};
 use super::variables::Variables;
 use super::{DriverCopy, DriverKind, Remark, Support, labels, libraries};
+use crate::cuda::rules::DriverVersion;
 use crate::format::elf::Elf;
 
 pub const SONAME: &str = "libcuda.so.1";
@@ -15,6 +16,7 @@ const NOTE_SECTION: &str = ".note.cuda.fwd_compatibility";
 const COMPANIONS: &[&str] = &["libnvidia-ptxjitcompiler.so.1", "libnvidia-nvvm.so.4", "libcudadebugger.so.1"];
 const NEEDED_BY_DRIVER: &[&str] = &["libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"];
 const COPY_LIMIT: usize = 32;
+const COMPANION_LIMIT: usize = 128;
 
 /// `paths` are names of `libcuda`. Those that lead to one file make one copy.
 pub fn examine<'a>(files: &Files, variables: &Variables, paths: impl Iterator<Item = &'a PathBuf>) -> Vec<DriverCopy> {
@@ -54,17 +56,22 @@ fn examine_copy(files: &Files, variables: &Variables, file: Found, is_loadable: 
     DriverCopy { kind, version: version.map(str::to_owned), file: file.path, libraries }
 }
 
-/// The other libraries of one driver version, by soname. Only a compat folder is small enough to list.
-fn companions(files: &Files, folder: &Path, version: &str, is_compat: bool) -> Vec<(String, PathBuf)> {
+/// The other libraries of one driver version, by soname. All in a compat folder belong to it, but for those whose
+/// names have another driver's version: some, such as `libnvidia-nvvm70.so.4`, have none.
+fn companions(files: &Files, folder: &Path, version: &str, is_compat: bool) -> BTreeSet<(String, PathBuf)> {
     let full_name = |soname: &str| format!("lib{}.so.{version}", libraries::stem(soname).unwrap_or_default());
     let names = if is_compat { files.names(folder) } else { COMPANIONS.iter().map(|name| full_name(name)).collect() };
     let library = |name: String| {
         let file = files.file(folder.join(&name))?;
+        let own = libraries::version(name_of(&file.path));
+        if own != version && own.parse::<DriverVersion>().is_ok() {
+            return None;
+        }
         let soname = COMPANIONS.iter().find(|soname| full_name(soname) == name);
         Some((soname.map_or(name, |soname| soname.to_string()), file.path))
     };
-    let is_companion = |name: &String| libraries::version(name) == version && !libraries::is_libcuda(name);
-    names.into_iter().filter(is_companion).take(COPY_LIMIT).filter_map(library).collect()
+    let is_companion = |name: &String| libraries::stem(name).is_some() && !libraries::is_libcuda(name);
+    names.into_iter().filter(is_companion).take(COMPANION_LIMIT).filter_map(library).collect()
 }
 
 fn support(files: &Files, variables: &Variables, library: &Found) -> Support {

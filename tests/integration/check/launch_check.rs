@@ -129,3 +129,18 @@ fn compat_is_chosen_exactly_when_it_is_newer_supported_and_helps() {
         assert_eq!((found, reaction(decision)), (expected, "silent"), "{command} on {driver} {gpus:?}");
     }
 }
+
+#[test]
+fn compat_brings_every_library_of_its_folder_but_those_of_another_driver() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = with_commands(&scratch);
+    root.toolkit("12.4");
+    for name in ["libcuda.so.550.54.15", "libnvidia-nvvm70.so.4", "libnvidia-new.so.550.54.15", "libold.so.535.54.03"] {
+        root.write(&format!("usr/local/cuda/compat/{name}"), "driver");
+    }
+    root.link("usr/local/cuda/compat/libnvidia-new.so.2", "libnvidia-new.so.550.54.15");
+    let decision = decide(&root, "python", "470.161.03", &[A100], &[]);
+    let sonames: Vec<&str> = decision.compat.iter().map(|library| &*library.soname).collect();
+    assert_eq!(sonames, ["libcuda.so.1", "libnvidia-new.so.2", "libnvidia-new.so.550.54.15", "libnvidia-nvvm70.so.4"]);
+}
