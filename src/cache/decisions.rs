@@ -16,24 +16,25 @@ use super::folders;
 use crate::sys::file::open_regular;
 
 /// The first line of a file is this and the checksum of the rest, which is JSON.
-const FORMAT: &str = "gpurun-cuda-1";
+const FORMAT: &str = "gpurun-cuda-2";
 const SIZE_LIMIT: u64 = 256 << 10;
 const KEPT: Rule = Rule { most_entries: 512, ..Rule::KEEP_ALL };
 /// One write in so many also forgets the oldest decisions.
 const EVICTION_INTERVAL: u128 = 32;
 
-/// `key` must cover all that the decision depends on.
-pub fn recall_or<T: Serialize + DeserializeOwned>(key: u128, decide: impl FnOnce() -> T) -> T {
-    let folder = folders::learnt().map(|learnt| learnt.join("cuda"));
-    let Some(folder) = folder.filter(|folder| folders::make_private(folder).is_ok()) else { return decide() };
-    let path = folder.join(format!("{key:032x}"));
-    read(&path).unwrap_or_else(|| {
-        let decision = decide();
-        if write(&path, &decision).is_some() && key.is_multiple_of(EVICTION_INTERVAL) {
-            evict(&folder, &KEPT, None);
-        }
-        decision
-    })
+pub fn recall<T: DeserializeOwned>(key: u128) -> Option<T> {
+    read(&folder()?.join(format!("{key:032x}")))
+}
+
+pub fn remember(key: u128, decisions: &impl Serialize) {
+    let Some(folder) = folder() else { return };
+    if write(&folder.join(format!("{key:032x}")), decisions).is_some() && key.is_multiple_of(EVICTION_INTERVAL) {
+        evict(&folder, &KEPT, None);
+    }
+}
+
+fn folder() -> Option<std::path::PathBuf> {
+    folders::learnt().map(|learnt| learnt.join("cuda")).filter(|folder| folders::make_private(folder).is_ok())
 }
 
 fn first_line(json: &str) -> String {

@@ -77,12 +77,13 @@ fn verbs(switches: Switches, scope: Scope) -> Vec<Command> {
             arguments::<instance::Stop>(Command::new("stop").about("Stop instances")),
         ])
     };
+    let check = |verb| launch_flags::add_named(arguments::<check::Arguments>(verb), check::LAUNCH_FLAGS, switches);
     let table: [(&str, &str, AddArguments); 16] = [
         ("exec", "Run a command in an image", &|verb| launch(verb, "IMAGE COMMAND")),
         ("run", "Run an image's runscript", &|verb| launch(verb, "IMAGE [ARGUMENT]")),
         ("shell", "Start a shell in an image", &|verb| launch(verb, "IMAGE [ARGUMENT]")),
         ("test", "Run an image's test script", &|verb| launch(verb, "IMAGE [ARGUMENT]")),
-        ("check", "Say whether an image's CUDA code runs on a driver and GPU", &arguments::<check::Arguments>),
+        ("check", "Say whether a job's CUDA code runs on a driver and GPU", &check),
         ("doctor", "Report what this node offers, and how to fix what it lacks", &arguments::<doctor::Arguments>),
         ("pull", "Fetch an image into a SIF file", &arguments::<pull::Arguments>),
         ("build", "Build a SIF file or a directory from an image or a definition file", &arguments::<build::Arguments>),

@@ -70,6 +70,12 @@ pub fn add(mut command: Command, switches: Switches, scope: Scope) -> Command {
     FetchFlags::augment_args(command).about(about)
 }
 
+/// Some of the flags, for a verb that launches nothing.
+pub fn add_named(command: Command, names: &[&str], switches: Switches) -> Command {
+    let named = flags::all().filter(|flag| names.contains(&flag.name));
+    command.args(named.map(|flag| argument(flag, switches).help_heading("As for the launch")))
+}
+
 fn alias(flag: &Flag) -> Option<&'static str> {
     (flag.name == "cwd").then_some("pwd")
 }

@@ -50,6 +50,7 @@ pub fn run() -> u8 {
         Ok(status) => status,
         Err(error) => match report::failure(&error) {
             status if status != 0 && first_word(persona, &arguments).is_some_and(|word| word == "check") => {
+                check::report_failure(&arguments, &error);
                 CHECK_NOT_MADE
             }
             status => status,
@@ -135,7 +136,7 @@ fn dispatch(persona: Persona, root: &ArgMatches) -> Result<u8> {
         ("instance", Some((_, matches))) => instance::list(FromArgMatches::from_arg_matches(matches)?),
         ("build", _) => build::run(FromArgMatches::from_arg_matches(matches)?, settings),
         ("cache", _) => cache::run(FromArgMatches::from_arg_matches(matches)?, settings),
-        ("check", _) => check::run(FromArgMatches::from_arg_matches(matches)?, settings),
+        ("check", _) => check::run(FromArgMatches::from_arg_matches(matches)?, &launch.options()?, settings),
         ("doctor", _) => doctor::run(FromArgMatches::from_arg_matches(matches)?, settings),
         ("generate", _) => generate::run(FromArgMatches::from_arg_matches(matches)?, settings),
         ("inspect", _) => inspect::run(FromArgMatches::from_arg_matches(matches)?, settings),

@@ -1,37 +1,85 @@
 //! Names the question that a launch asks, so that its decision can be remembered.
+//!
+//! One file holds the decisions for an image and a command's first word. Which of the other words and which of the
+//! host's files a decision depends on is known only once it is made, so each is kept with them.
 
+use std::ffi::OsString;
 use std::hash::Hash;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::launch_check::{Decision, Launch, is_path};
+use super::job::Job;
+use super::launch_check::{Decision, Launch};
+use super::view::{Witness, is_unchanged};
 use crate::cache::decisions;
 
-pub fn recall_or(launch: &Launch, decide: impl FnOnce() -> Decision) -> Decision {
-    match key(launch) {
-        Some(key) => decisions::recall_or(key, decide),
-        None => decide(),
+/// The most decisions in one file, and the most files of the host that they name.
+const DECISION_LIMIT: usize = 8;
+const WITNESS_LIMIT: usize = 600;
+
+/// What a decision depends on, besides its key. Words are hashed, since they may be secrets.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Basis {
+    /// How many words played a part, and whether more may follow.
+    word_count: usize,
+    is_prefix: bool,
+    uses_directory: bool,
+    words: u64,
+    pub witnesses: Vec<Witness>,
+}
+
+impl Basis {
+    pub fn new(job: &Job, unread_words: usize, uses_directory: bool) -> Basis {
+        let word_count = job.words().len().saturating_sub(unread_words);
+        let basis = Basis { word_count, is_prefix: unread_words > 0, uses_directory, ..Basis::default() };
+        Basis { words: basis.hash(job).unwrap_or_default(), ..basis }
+    }
+
+    fn hash(&self, job: &Job) -> Option<u64> {
+        let words: &[OsString] = if self.is_prefix { job.words().get(..self.word_count)? } else { job.words() };
+        let mut hash = Xxh3::new();
+        (words, self.uses_directory.then_some((&job.directory, job.shares_directory))).hash(&mut hash);
+        Some(hash.digest())
     }
 }
 
-/// Covers all that a decision depends on. A directory can change unseen, and has no key.
+pub fn recall_or(launch: &Launch, decide: impl FnOnce() -> (Decision, Basis)) -> Decision {
+    let Some(key) = key(launch) else { return decide().0 };
+    let mut known: Vec<(Decision, Basis)> = decisions::recall(key).unwrap_or_default();
+    if let Some(index) = known.iter().position(|(_, basis)| basis.hash(launch.job) == Some(basis.words)) {
+        let (decision, basis) = known.remove(index);
+        if basis.witnesses.iter().all(is_unchanged) {
+            return decision;
+        }
+    }
+    let (decision, basis) = decide();
+    let mut witnesses = basis.witnesses.len();
+    known.truncate(DECISION_LIMIT - 1);
+    known.retain(|(_, basis)| {
+        witnesses += basis.witnesses.len();
+        witnesses <= WITNESS_LIMIT
+    });
+    known.insert(0, (decision.clone(), basis));
+    decisions::remember(key, &known);
+    decision
+}
+
+/// A directory can change unseen, and has no key.
 fn key(launch: &Launch) -> Option<u128> {
-    let Launch { image, command, driver, gpus, check, covered } = launch;
+    let Launch { image, job, driver, gpus, check, has_host_libraries } = launch;
     let mut hash = Xxh3::new();
     for volume in [&image.root].into_iter().chain(&image.overlays) {
         volume.identity()?.hash(&mut hash);
     }
-    (command.first(), driver, gpus, *check as u8, covered).hash(&mut hash);
-    // Another build of gpurun may have other rules, and a program on the host may have been built again.
-    let program = command.first().map(Path::new).filter(|word| is_path(word));
+    job.hash_setting(&mut hash)?;
+    (driver, gpus, *check as u8, has_host_libraries).hash(&mut hash);
+    // Another build of gpurun may have other rules.
     if let Ok(own) = Path::new("/proc/self/exe").metadata() {
         // Not its change time, which a new hard link moves.
         (own.ino(), own.size(), own.mtime(), own.mtime_nsec()).hash(&mut hash);
-    }
-    if let Some(file) = program.and_then(|program| program.metadata().ok()) {
-        (file.ino(), file.size(), file.ctime(), file.ctime_nsec()).hash(&mut hash);
     }
     Some(hash.digest128())
 }

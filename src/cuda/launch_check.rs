@@ -2,14 +2,16 @@
 //!
 //! A launch has milliseconds, so this check glances where `gpurun check` reads everything, and remembers its decisions.
 
-use std::ffi::OsString;
-use std::fs::File;
-
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use super::rules::{Cause, DriverVersion, Gpu, Judgement, Reason, Severity, Target, Verdict, could_run, judge};
-use crate::cuda::inspect::{Command, Depth, DriverCopy, Facts, Holder, Inspector};
+use super::decision_cache::{self, Basis};
+use super::inspect::{Depth, DriverCopy, Facts, Holder, Inspector, Need, Subject, Toolkit};
+use super::job::{Job, Root};
+use super::rules::{
+    Cause, Component, DriverVersion, Gpu, Judgement, Reason, Severity, Target, Verdict, could_run, judge,
+};
+use super::view::View;
 use crate::format::fatbin::Version;
 use crate::image::Image;
 use crate::report::{self, Message};
@@ -20,16 +22,15 @@ const USUALLY_BOUND: &[&str] = &["/tmp", "/var/tmp", "/home"];
 
 pub struct Launch<'a> {
     pub image: &'a Image,
-    /// Empty for a runscript or a shell.
-    pub command: &'a [OsString],
+    pub job: &'a Job,
     /// The kernel module's version, such as `580.178.04`.
     pub driver: &'a str,
     /// The model names of the job's GPUs. Empty if they are not known.
     pub gpus: &'a [String],
     /// With `Off` there is no objection, but the driver's libraries are still chosen.
     pub check: CudaCheck,
-    /// Where the container differs from the image: the targets of the user's binds.
-    pub covered: &'a [PathBuf],
+    /// Hooks or `--containlibs` bring libraries that the image may lack.
+    pub has_host_libraries: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -57,13 +58,17 @@ pub struct Library {
 /// Never fails, and starts no thread: what cannot be read is no reason to stop a job.
 pub fn decide(launch: &Launch) -> Decision {
     let began = Instant::now();
-    let decision = super::decision_cache::recall_or(launch, || decide_afresh(launch));
+    let decision = decision_cache::recall_or(launch, || decide_with_basis(launch));
     report::debug(format_args!("the CUDA check took {} µs", began.elapsed().as_micros()));
     decision
 }
 
 /// The same, without reading or filling the cache.
 pub fn decide_afresh(launch: &Launch) -> Decision {
+    decide_with_basis(launch).0
+}
+
+fn decide_with_basis(launch: &Launch) -> (Decision, Basis) {
     launch.driver.parse().map(|driver| Check::new(launch, driver).decide()).unwrap_or_default()
 }
 
@@ -75,13 +80,15 @@ struct Check<'a> {
 
 /// How much the command tells of the CUDA code that will run.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Subject {
-    /// A CUDA program. A relative path may lead elsewhere in the container than on the host.
-    Program { is_certain: bool },
-    /// An interpreter or a script, which will probably use the image's frameworks.
-    Frameworks,
-    /// A program that does not use CUDA.
-    Other,
+enum Knowledge {
+    /// It starts CUDA programs. A relative path may lead elsewhere in the container than on the host.
+    Programs { is_certain: bool },
+    /// It imports these packages.
+    Imports,
+    /// It will probably use the image's main users of CUDA. It may also start what a bind brings.
+    Little { may_leave_the_image: bool },
+    /// It does not use CUDA itself.
+    NoUse,
 }
 
 impl<'a> Check<'a> {
@@ -92,24 +99,33 @@ impl<'a> Check<'a> {
         let mut gpus: Vec<_> =
             names.iter().map(|it| Some(Gpu::named(it).unwrap_or_else(|_| Gpu::unknown(it)))).collect();
         gpus.resize(gpus.len().max(1), None);
-        Check { launch, targets: gpus.into_iter().map(|gpu| Target { driver: Some(driver.clone()), gpu }).collect() }
+        Check {
+            launch,
+            targets: gpus
+                .into_iter()
+                .map(|gpu| Target { driver: Some(driver.clone()), gpu, architecture: None })
+                .collect(),
+        }
     }
 
-    fn decide(&self) -> Decision {
+    fn decide(&self) -> (Decision, Basis) {
         let capabilities: Vec<Version> = self.targets.iter().filter_map(|it| it.gpu.as_ref()?.capability).collect();
-        let (mut facts, mut subject) = self.gather(Depth::Quick, &capabilities);
+        let root = Root::of(self.launch.image);
+        let view = View::new(root.tree.clone(), self.launch.job);
+        let gather = |depth| self.gather(Inspector::new(&view, &root, self.launch.job, depth, &capabilities));
+        let (mut facts, mut knowledge, mut basis) = gather(Depth::Quick);
         let mut judgements = self.judge(&facts);
         let is_driver_too_old = |it: &Judgement| failures(it).any(|reason| reason.cause == Cause::DriverTooOld);
         if judgements.iter().all(is_driver_too_old) && self.launch.check != CudaCheck::Off {
             // An older toolkit or compat libraries may lie where a glance does not reach.
-            (facts, subject) = self.gather(Depth::Names, &capabilities);
+            (facts, knowledge, basis) = gather(Depth::Names);
             judgements = self.judge(&facts);
         }
         let mut decision = choose_drivers(&facts, &judgements);
         decision.explanation = judgements.iter().flat_map(|judgement| explain(judgement, &facts)).collect();
-        let is_sure = |reason: &&Reason| self.is_sure(reason, &facts, subject);
+        let is_sure = |reason: &&Reason| self.is_sure(reason, &facts, knowledge);
         let sure: Option<Vec<&Reason>> = judgements.iter().map(|it| failures(it).find(is_sure)).collect();
-        let likely = judgements.iter().flat_map(|it| &it.reasons).find(|reason| is_likely(reason, subject));
+        let likely = judgements.iter().flat_map(|it| &it.reasons).find(|it| self.is_likely(it, &facts, knowledge));
         match (self.launch.check, sure.map(|reasons| reasons[0])) {
             (CudaCheck::Off, _) => {}
             (CudaCheck::Enforce, Some(reason)) => {
@@ -117,60 +133,57 @@ impl<'a> Check<'a> {
             }
             (_, sure) => decision.warning = sure.or(likely).map(Message::from),
         }
-        decision
+        basis.witnesses = view.witnesses();
+        (decision, basis)
     }
 
     fn judge(&self, facts: &Facts) -> Vec<Judgement> {
         self.targets.iter().map(|target| judge(facts, target)).collect()
     }
 
-    fn gather(&self, depth: Depth, capabilities: &[Version]) -> (Facts, Subject) {
-        let mut inspector = Inspector::new(self.launch.image, depth, capabilities);
-        let Some(word) = self.launch.command.first().map(Path::new) else {
-            return (inspector.image(None), Subject::Frameworks);
+    fn gather(&self, mut inspector: Inspector) -> (Facts, Knowledge, Basis) {
+        let (job, command) = (self.launch.job, &inspector.command);
+        let basis = Basis::new(job, command.unread_words, command.uses_directory);
+        let (facts, subject) = inspector.facts();
+        let has_code =
+            facts.consumers.iter().any(|it| it.has_runtime || !it.kernels.is_empty() || it.relies_on.is_some());
+        let knowledge = match subject {
+            Subject::Anything => Knowledge::Little { may_leave_the_image: command.has_gaps && !job.binds.is_empty() },
+            Subject::Programs if has_code => Knowledge::Programs { is_certain: !command.uses_directory },
+            Subject::Programs if !facts.consumers.iter().any(|it| !it.missing.is_empty()) => Knowledge::NoUse,
+            Subject::Imports if facts.consumers.is_empty() => Knowledge::NoUse,
+            Subject::Programs | Subject::Imports => Knowledge::Imports,
         };
-        let is_relative = word.is_relative() && is_path(word);
-        let program = match if is_relative { Command::Absent } else { inspector.command(word.as_os_str()) } {
-            Command::Python { prefix } => return (inspector.image(Some(&prefix)), Subject::Frameworks),
-            Command::Launcher(_) => None,
-            Command::Binary(path) => inspector.program(&path),
-            Command::Absent => open_on_host(word).and_then(|file| inspector.host_program(word, &file)),
-        };
-        match program {
-            None => (inspector.image(None), Subject::Frameworks),
-            Some(facts)
-                if facts.consumers.iter().any(|consumer| consumer.has_runtime || !consumer.kernels.is_empty()) =>
-            {
-                (facts, Subject::Program { is_certain: !is_relative })
-            }
-            Some(_) => {
-                inspector.skip_kernels();
-                (inspector.image(None), Subject::Other)
-            }
-        }
+        // What it starts in turn needs the right driver too.
+        (if knowledge == Knowledge::NoUse { inspector.labels_of_image() } else { facts }, knowledge, basis)
     }
 
     /// Whether a failure leaves the command no way to do its work.
-    fn is_sure(&self, reason: &Reason, facts: &Facts, subject: Subject) -> bool {
+    fn is_sure(&self, reason: &Reason, facts: &Facts, knowledge: Knowledge) -> bool {
         let file = reason.file.as_deref();
         let is_in_image =
             |file: &Path| crate::image::resolve(&*self.launch.image.tree, file).is_ok_and(|it| it.node.is_some());
-        let is_replaced = file.is_some_and(|file| {
-            let is_usually_bound = USUALLY_BOUND.iter().any(|folder| file.starts_with(folder)) && is_in_image(file);
-            is_usually_bound || self.launch.covered.iter().any(|target| file.starts_with(target))
-        });
-        match (reason.cause, subject) {
-            _ if is_replaced => false,
+        let is_hidden = |file: &Path| USUALLY_BOUND.iter().any(|folder| file.starts_with(folder)) && is_in_image(file);
+        // A framework without its libraries runs on the CPU.
+        let is_whole = facts.consumers.iter().any(|it| it.missing.iter().all(|it| it.need == Need::SomeCalls));
+        match (reason.cause, knowledge) {
+            _ if file.is_some_and(is_hidden) => false,
+            (_, Knowledge::NoUse) => false,
             (Cause::GpuUnsupportedByDriver, _) => true,
-            (Cause::DriverTooOld, Subject::Program { is_certain: true }) => true,
-            // The command may start any toolkit in the image. A framework without its libraries runs on the CPU.
-            (Cause::DriverTooOld, _) => {
-                facts.consumers.iter().any(|consumer| consumer.missing.is_empty())
+            (Cause::DriverTooOld, Knowledge::Programs { is_certain: true }) => true,
+            (Cause::DriverTooOld, Knowledge::Imports) => {
+                let is_too_new = |it: &Toolkit| self.targets.iter().all(|target| !could_run(it, facts, target));
+                let is_imported = facts.consumers.iter().any(|consumer| !consumer.is_optional);
+                is_whole && is_imported && facts.consumers.iter().all(|it| it.toolkit.as_ref().is_some_and(is_too_new))
+            }
+            // The command may start any toolkit in the image.
+            (Cause::DriverTooOld, Knowledge::Little { may_leave_the_image: false }) => {
+                is_whole
                     && self.targets.iter().all(|target| facts.toolkits.iter().all(|it| !could_run(it, facts, target)))
             }
             (
                 Cause::NoKernelCode | Cause::PtxTooNew | Cause::CompressionTooNew,
-                Subject::Program { is_certain: true },
+                Knowledge::Programs { is_certain: true },
             ) => {
                 // A program may well never launch the kernels of a library that it links, such as OpenCV's.
                 let mut all = facts.consumers.iter().flat_map(|consumer| &consumer.kernels);
@@ -179,20 +192,28 @@ impl<'a> Check<'a> {
             _ => false,
         }
     }
+
+    /// Whether the user should hear of it. What a glance has read only a part of is `unknown`, and likely to fail.
+    fn is_likely(&self, reason: &Reason, facts: &Facts, knowledge: Knowledge) -> bool {
+        let mut missing = facts.consumers.iter().flat_map(|consumer| &consumer.missing);
+        match (reason.severity, reason.cause) {
+            (severity, cause) if knowledge == Knowledge::NoUse => {
+                severity == Severity::Failure && matches!(cause, Cause::DriverTooOld | Cause::GpuUnsupportedByDriver)
+            }
+            (Severity::Failure, Cause::MissingLibrary) if self.launch.has_host_libraries => {
+                missing.any(|it| Some(&it.needed_by) == reason.file.as_ref() && Component::of(&it.soname).is_some())
+            }
+            (Severity::Failure, _) => true,
+            (Severity::Unknown, cause) => {
+                matches!(cause, Cause::NoKernelCode | Cause::PtxTooNew | Cause::CompressionTooNew)
+            }
+            (Severity::Limit | Severity::Note, _) => false,
+        }
+    }
 }
 
 fn failures(judgement: &Judgement) -> impl Iterator<Item = &Reason> {
     judgement.reasons.iter().filter(|reason| reason.severity == Severity::Failure)
-}
-
-/// Whether the user should hear of it. Binds may bring a missing library, and the loader names one that they do not.
-fn is_likely(reason: &Reason, subject: Subject) -> bool {
-    subject != Subject::Other
-        && match reason.severity {
-            Severity::Failure => reason.cause != Cause::MissingLibrary,
-            Severity::Unknown => reason.cause == Cause::NoKernelCode,
-            Severity::Limit | Severity::Note => false,
-        }
 }
 
 /// Compat libraries serve the whole job, so each of its GPUs must bear them.
@@ -218,14 +239,4 @@ fn explain(judgement: &Judgement, facts: &Facts) -> Vec<String> {
     let reasons = judgement.reasons.iter().filter(|reason| !matches!(reason.cause, Cause::NoCuda | Cause::Remark));
     let lines = reasons.map(|reason| format!("CUDA check: {}", reason.message));
     [format!("CUDA check at a glance: {verdict}")].into_iter().chain(lines).collect()
-}
-
-/// Whether a command's first word is a path, and not a name to look up.
-pub(super) fn is_path(word: &Path) -> bool {
-    word.as_os_str().as_encoded_bytes().contains(&b'/')
-}
-
-/// A program that the image lacks comes from the host, through the current directory or a bind.
-pub(super) fn open_on_host(word: &Path) -> Option<File> {
-    is_path(word).then(|| crate::sys::file::open_regular(word).ok())?.map(|(file, _)| file)
 }

@@ -2,5 +2,7 @@
 
 mod decision_cache;
 pub mod inspect;
+pub mod job;
 pub mod launch_check;
 pub mod rules;
+pub mod view;

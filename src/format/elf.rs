@@ -138,7 +138,15 @@ pub struct Note {
     pub descriptor: Vec<u8>,
 }
 
+pub struct Layout {
+    /// Machine code, if it has a segment to itself.
+    pub code: Option<std::ops::Range<u64>>,
+    /// The offsets near which the tables lie.
+    pub tables: Vec<u64>,
+}
+
 struct Segment {
+    is_code: bool,
     kind: elf::ProgramType,
     offset: u64,
     address: u64,
@@ -209,6 +217,16 @@ impl<'a> Elf<'a> {
         segment.map(|segment| self.contents.read_string(segment.offset)).transpose()
     }
 
+    /// Read from the file's start alone.
+    pub fn layout(&self) -> io::Result<Layout> {
+        let segments = by_class!(self.read_segments())?;
+        let loaded: Vec<&Segment> = segments.iter().filter(|segment| segment.kind == elf::PT_LOAD).collect();
+        // Older linkers put the constants into the segment of the code, which is then the first.
+        let code = loaded.iter().skip(1).find(|segment| segment.is_code);
+        let tables = segments.iter().map(|segment| segment.offset).chain([self.section_table.offset]).collect();
+        Ok(Layout { code: code.map(|code| code.offset..code.offset.saturating_add(code.size)), tables })
+    }
+
     /// The symbol versions that the file needs from other libraries, such as `GLIBC_2.34`.
     pub fn needed_versions(&self) -> io::Result<Vec<String>> {
         let dynamic = by_class!(self.read_dynamic())?;
@@ -264,7 +282,14 @@ impl<'a> Elf<'a> {
         let headers: Vec<H::ProgramHeader> = self.read_records(self.segment_table, "program header table")?;
         let segment = |header: &H::ProgramHeader| {
             let (offset, size) = header.file_range(self.endian);
-            Segment { kind: header.p_type(self.endian), offset, address: header.p_vaddr(self.endian).into(), size }
+            let is_code = header.p_flags(self.endian).contains(elf::PF_X);
+            Segment {
+                is_code,
+                kind: header.p_type(self.endian),
+                offset,
+                address: header.p_vaddr(self.endian).into(),
+                size,
+            }
         };
         Ok(headers.iter().map(segment).collect())
     }

@@ -10,6 +10,7 @@ pub mod go_json;
 pub mod ld_cache;
 pub mod links;
 pub mod oci;
+pub mod python;
 pub mod region;
 pub mod shebang;
 pub mod sif;

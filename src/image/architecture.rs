@@ -19,13 +19,22 @@ const KNOWN: [(&str, &str, u16); 8] = [
     ("s390x", "s390x", 22 << 8),
 ];
 
+/// OCI's name for an architecture, from that or from the name that `uname -m` prints.
+pub fn named(name: &str) -> Option<&'static str> {
+    let name = name.to_ascii_lowercase().replace('-', "_").replace("powerpc64", "ppc64le");
+    KNOWN.iter().find(|known| known.0 == name || known.1 == name).map(|known| known.0)
+}
+
+pub fn of_machine(machine: u16) -> Option<&'static str> {
+    KNOWN.iter().find(|known| known.2 == machine).map(|known| known.0)
+}
+
 /// The architecture of the tree's shell, or of another program that most images have.
 pub fn of_programs(tree: &dyn Tree) -> Option<&'static str> {
     ["/bin/sh", "/usr/bin/env", "/bin/busybox"].into_iter().find_map(|program| {
         let mut header = [0; 20];
         tree.read_at(super::find(tree, Path::new(program), Kind::File).ok()??, 0, &mut header).ok()?;
-        let machine = header.starts_with(b"\x7fELF").then(|| header.u16_at(18))?;
-        KNOWN.iter().find(|known| known.2 == machine).map(|known| known.0)
+        of_machine(header.starts_with(b"\x7fELF").then(|| header.u16_at(18))?)
     })
 }
 

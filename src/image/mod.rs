@@ -94,13 +94,7 @@ impl Image {
     pub fn stack(&mut self, overlays: &[Volume]) -> Result<()> {
         let count = self.overlays.len() + overlays.len();
         ensure!(count < MAX_LAYERS, "{} has more than {MAX_LAYERS} layers and overlays", self.path.display());
-        let mut layers = vec![(self.tree.clone(), self.tree.root())];
-        for overlay in overlays {
-            layers.extend(overlay.layer()?);
-        }
-        if layers.len() > 1 {
-            self.tree = Arc::new(Merged::new(layers));
-        }
+        self.tree = stacked(self.tree.clone(), overlays)?;
         self.overlays.extend_from_slice(overlays);
         Ok(())
     }
@@ -118,4 +112,13 @@ impl Image {
         let hint = format!("use an image for {native}; `gpurun pull --arch {native}` fetches one from a registry");
         bail!(message!("{} is for the architecture {foreign}, but this node is {node}", self.path.display()).hint(hint))
     }
+}
+
+/// A tree with overlays laid over it, lowest first.
+pub fn stacked(tree: Arc<dyn Tree>, overlays: &[Volume]) -> Result<Arc<dyn Tree>> {
+    let mut layers = vec![(tree.clone(), tree.root())];
+    for overlay in overlays {
+        layers.extend(overlay.layer()?);
+    }
+    Ok(if layers.len() > 1 { Arc::new(Merged::new(layers)) } else { tree })
 }

@@ -15,10 +15,7 @@ use crate::serve::Reader;
 /// Also gives the reader behind the image's tree, if the server can go on with it.
 pub fn open(request: &Request, settings: &Settings) -> Result<(Images, Option<Reader>)> {
     // The image comes last, since it may have to be pulled.
-    let overlays: Vec<Overlay> = request.layers.overlays.iter().map(overlay).collect::<Result<_>>()?;
-    let data = request.files.binds.iter().filter(|bind| bind.is_image());
-    let data = data.map(|bind| open_data(bind).with_context(|| format!("cannot bind {}", bind.source.display())));
-    let data = data.collect::<Result<_>>()?;
+    let (overlays, data) = open_additions(request)?;
     let mut image = pull::open(&request.image, &request.fetch, settings)?;
     crate::sys::memory::keep_freed();
     let (reader, embedded) = (Reader::of_root(&image, &settings.speed), image.overlays.clone());
@@ -27,6 +24,14 @@ pub fn open(request: &Request, settings: &Settings) -> Result<(Images, Option<Re
     let needs_name = request.environment.hides_user_packages || request.instance.is_some();
     let name = needs_name.then(|| super::image_name::lasting(&request.image, &image)).transpose()?;
     Ok((Images { image, name, embedded, overlays, data }, reader))
+}
+
+/// The overlays, and the images that binds take directories from.
+pub fn open_additions(request: &Request) -> Result<(Vec<Overlay>, Vec<Data>)> {
+    let overlays: Vec<Overlay> = request.layers.overlays.iter().map(overlay).collect::<Result<_>>()?;
+    let data = request.files.binds.iter().filter(|bind| bind.is_image());
+    let data = data.map(|bind| open_data(bind).with_context(|| format!("cannot bind {}", bind.source.display())));
+    Ok((overlays, data.collect::<Result<_>>()?))
 }
 
 fn overlay(request: &OverlayRequest) -> Result<Overlay> {

@@ -120,7 +120,7 @@ impl Archive {
             });
         }
         let provenance = Provenance { bootstrap, from: format!("sha256:{}", digest::sha256(&config)) };
-        convert::from_layers(&layers, &configuration, provenance, target, conversion)
+        convert::from_layers(fetch, &layers, &configuration, provenance, target, conversion)
     }
 
     fn read_index(&self, members: &Members, platform: &Platform) -> Result<(Part, Vec<Part>)> {

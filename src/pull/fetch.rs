@@ -14,13 +14,15 @@ use crate::request::settings::Settings;
 pub struct Fetch<'a> {
     pub request: &'a FetchRequest,
     pub settings: &'a Settings,
+    /// It takes the layers, and no image file is made of them.
+    pub excerpting: Option<super::excerpt::Excerpting>,
     cache: OnceLock<Option<Cache>>,
     given_credential: OnceLock<Option<Credential>>,
 }
 
 impl<'a> Fetch<'a> {
     pub fn new(request: &'a FetchRequest, settings: &'a Settings) -> Fetch<'a> {
-        Fetch { request, settings, cache: OnceLock::new(), given_credential: OnceLock::new() }
+        Fetch { request, settings, excerpting: None, cache: OnceLock::new(), given_credential: OnceLock::new() }
     }
 
     /// A cache that cannot be used costs time, and does not stop the job.

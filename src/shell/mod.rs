@@ -18,7 +18,7 @@ mod pattern;
 mod process;
 mod program;
 mod quoting;
-mod syntax;
+pub mod syntax;
 mod variables;
 
 use std::borrow::Cow;

@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::instance;
 use crate::cuda::launch_check::{self, Decision};
 use crate::host::{self, Node};
-use crate::image::Image;
 use crate::launch::{self, Held};
 use crate::plan::Plan;
 use crate::plan::gpu::Gpus;
+use crate::plan::layers::Images;
 use crate::report::{self, Level};
 use crate::request::CudaCheck;
 use crate::request::launch::Request;
@@ -29,7 +29,7 @@ pub fn prepare(request: &Request, settings: &Settings) -> Result<Option<(Plan, H
     let (images, reader) = launch::images::open(request, settings)?;
     let node = Node::read(request, settings)?;
     let (gpus, claims) = launch::gpus::acquire(request, &node)?;
-    let check = check(request, &images.image, &node, gpus.as_ref(), settings).unwrap_or_default();
+    let check = check(request, &images, &node, gpus.as_ref(), settings).unwrap_or_default();
     let plan = Plan::new(request, &images, &node, gpus.as_ref(), &check)?;
 
     for (level, notice) in &plan.notices {
@@ -44,7 +44,13 @@ pub fn prepare(request: &Request, settings: &Settings) -> Result<Option<(Plan, H
     Ok(Some((plan, Held { reader, claims })))
 }
 
-fn check(request: &Request, image: &Image, node: &Node, gpus: Option<&Gpus>, settings: &Settings) -> Option<Decision> {
+fn check(
+    request: &Request,
+    images: &Images,
+    node: &Node,
+    gpus: Option<&Gpus>,
+    settings: &Settings,
+) -> Option<Decision> {
     let (gpus, decide) =
         (gpus?, if settings.speed.learns() { launch_check::decide } else { launch_check::decide_afresh });
     let driver = match &node.nvidia.as_ref()?.driver {
@@ -53,12 +59,19 @@ fn check(request: &Request, image: &Image, node: &Node, gpus: Option<&Gpus>, set
         Err(missing) => missing.module.as_deref().filter(|_| gpus.job_has_one())?,
     };
     Some(decide(&launch_check::Launch {
-        image,
-        command: request.action.command(),
+        image: &images.image,
+        job: &super::check::job::describe(
+            request,
+            &images.data,
+            &node.current,
+            &node.variables,
+            &node.account,
+            settings,
+        ),
         driver,
         gpus: &gpus.models(),
         // A job without a GPU, such as one that prepares data, is not sure to fail whatever the driver is.
         check: if gpus.job_has_one() { request.gpu.cuda_check } else { CudaCheck::Off },
-        covered: &request.files.bind_targets(),
+        has_host_libraries: !node.libraries.is_empty() || !node.hooks.is_empty(),
     }))
 }

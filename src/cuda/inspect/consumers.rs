@@ -1,64 +1,65 @@
-//! Decides whom a verdict is about: one program, an interpreter's frameworks, or the image's main consumers of CUDA.
+//! Decides whom a verdict is about: what the job's command starts, or else the image's main consumers of CUDA.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
-use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use super::closure::Closure;
+use super::command::{Followed, Program, Start};
 use super::files::{Files, Found, folder_of, name_of, nearness};
-use super::frameworks::{self, Installation};
 use super::kernels::Readings;
 use super::labels::Labels;
 use super::loader::{Loader, Search};
-use super::programs::{Binary, Closure};
+use super::packages::Environment;
+use super::programs::Binary;
+use super::script::Reader;
 use super::survey::Survey;
 use super::variables::Variables;
 use super::{CompilerKind, Consumer, ConsumerKind, Depth, Facts, Remark, Toolkit, drivers, libraries, others};
-use crate::format::elf::Contents;
+use crate::cuda::job::{Job, Root};
+use crate::cuda::view::View;
 use crate::format::fatbin::Version;
-use crate::format::shebang::{self, Shebang};
-use crate::image::Image;
+use crate::image::architecture;
+use crate::sys::lock;
 
 const DEFAULT_TOOLKIT: &str = "/usr/local/cuda";
-/// The most runtimes, and the most frameworks, that are examined.
+/// The most runtimes, and the most Python environments, that are examined.
 const INSTALLATION_LIMIT: usize = 64;
-/// Programs whose job is to start others.
-const LAUNCHERS: &[&str] = &[
-    "sh",
-    "bash",
-    "dash",
-    "zsh",
-    "env",
-    "time",
-    "timeout",
-    "nice",
-    "numactl",
-    "taskset",
-    "mpirun",
-    "mpiexec",
-    "srun",
-    "nsys",
-    "ncu",
-    "conda",
-    "micromamba",
-];
 
-/// What a command's first word stands for.
-pub enum Command {
-    /// Python, or a script for it, with the environment that it belongs to.
-    Python {
-        prefix: PathBuf,
-    },
-    /// A script or a launcher, which may start anything.
-    Launcher(PathBuf),
-    Binary(PathBuf),
-    Absent,
+/// What the facts turned out to be about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    /// Compiled programs.
+    Programs,
+    /// The packages that a script imports.
+    Imports,
+    /// Whatever uses CUDA in an environment or in the image, since the command does not say.
+    Anything,
+}
+
+/// What a job's command line leads to.
+pub struct Command {
+    /// Each Python has its environment.
+    starts: Vec<(Start, Option<Environment>)>,
+    is_runscript: bool,
+    /// It leads into a shell script.
+    is_script: bool,
+    doubt: Option<Remark>,
+    /// Not all that it starts was found.
+    pub has_gaps: bool,
+    /// Its first word is not in the job's view.
+    pub is_absent: bool,
+    /// A script that it names and that is not in the job's view.
+    pub absent_script: Option<String>,
+    /// So many of its last words played no part.
+    pub unread_words: usize,
+    pub uses_directory: bool,
 }
 
 pub struct Inspector<'a> {
+    pub command: Command,
     pub(super) files: Files<'a>,
+    /// Those that the job starts with.
     pub(super) variables: Variables,
     pub(super) loader: Loader,
     pub(super) survey: Survey,
@@ -66,27 +67,84 @@ pub struct Inspector<'a> {
     /// The capabilities that are asked about. A large library is read only until it has code for them.
     pub(super) gpus: &'a [Version],
     pub(super) readings: Readings,
+    pub(super) architecture: Option<&'static str>,
+    pub(super) has_libc: bool,
+    /// Frameworks are known by their labels and toolkits alone.
+    pub(super) skips_code: bool,
+    /// That of the `python` on `PATH`.
+    default_environment: Option<Environment>,
     toolkits: Vec<Toolkit>,
     /// Names of `libcuda` that programs' own search paths lead to.
     linked_drivers: Mutex<Vec<PathBuf>>,
 }
 
+impl Command {
+    fn follow(reader: &mut Reader, oci_config: &serde_json::Value, job: &Job) -> Command {
+        let words: Vec<String> = job.words().iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let is_runscript = job.runscript_arguments.is_some();
+        let mut followed = Followed::Script;
+        if is_runscript {
+            reader.start_runscript(oci_config, &words);
+        } else if !words.is_empty() {
+            followed = reader.start(&words);
+        }
+        let with_environment = |start: Start| {
+            let Program::Python { interpreter, .. } = &start.program else { return (start, None) };
+            let environment =
+                Environment::of_interpreter(reader.files, interpreter, &start.variables, &start.directory);
+            (start, Some(environment))
+        };
+        Command {
+            starts: std::mem::take(&mut reader.starts).into_iter().map(with_environment).collect(),
+            is_runscript,
+            doubt: reader.doubt.take(),
+            has_gaps: reader.has_gaps || followed == Followed::Script && words.is_empty(),
+            is_absent: followed == Followed::Absent,
+            absent_script: reader.absent_script.take().filter(|_| !is_runscript),
+            unread_words: if let Followed::Program { unread_words } = followed { unread_words } else { 0 },
+            uses_directory: reader.uses_directory,
+            is_script: followed == Followed::Script,
+        }
+    }
+}
+
 impl<'a> Inspector<'a> {
-    pub fn new(image: &'a Image, depth: Depth, gpus: &'a [Version]) -> Inspector<'a> {
-        let files = Files::new(&*image.tree);
-        let variables = Variables::read(&files, image.oci_config.as_deref());
-        let loader = Loader::read(&files, &variables);
-        let survey = Survey::take(&files, &variables, &loader, depth);
-        let (readings, toolkits, linked_drivers) = Default::default();
-        let mut inspector =
-            Inspector { files, variables, loader, survey, depth, gpus, readings, toolkits, linked_drivers };
+    pub fn new(view: &'a View, root: &Root, job: &Job, depth: Depth, gpus: &'a [Version]) -> Inspector<'a> {
+        let files = Files::new(view);
+        let oci_config = root.oci_config.as_ref().and_then(|it| serde_json::from_slice(it).ok()).unwrap_or_default();
+        let mut reader = Reader::new(&files, &oci_config, job);
+        let variables = reader.variables.clone();
+        let python = ["python", "python3"].iter().find_map(|name| reader.find_program(name));
+        let default_environment =
+            python.map(|(path, _)| Environment::of_interpreter(&files, &path, &variables, &job.directory));
+        let command = Command::follow(&mut reader, &oci_config, job);
+        let environments = command.starts.iter().flat_map(|(_, environment)| environment).chain(&default_environment);
+        let sites: Vec<PathBuf> = environments.flat_map(|environment| environment.installed.clone()).collect();
+        let loader = Loader::read(&files);
+        let mut inspector = Inspector {
+            command,
+            survey: Survey::take(&files, &variables, &loader, &sites, depth),
+            has_libc: loader.find(&files, "libc.so.6".as_ref(), &Search::default()).is_some(),
+            files,
+            variables,
+            loader,
+            depth,
+            gpus,
+            readings: Readings::default(),
+            architecture: root.architecture.as_deref().and_then(architecture::named),
+            skips_code: false,
+            default_environment,
+            toolkits: Vec::new(),
+            linked_drivers: Mutex::default(),
+        };
         inspector.toolkits = inspector.find_toolkits();
         inspector
     }
 
-    /// Short of a full inspection, frameworks are then known by their toolkits alone.
-    pub fn skip_kernels(&mut self) {
-        self.gpus = &[];
+    /// The facts of the image's frameworks and toolkits, without a look at their code.
+    pub fn labels_of_image(&mut self) -> Facts {
+        (self.gpus, self.skips_code) = (&[], true);
+        self.complete(self.image(None))
     }
 
     pub(super) fn labels(&self) -> Labels<'_> {
@@ -96,7 +154,7 @@ impl<'a> Inspector<'a> {
     /// Remembers the `libcuda` that a file's own search path leads to, if it leads to one.
     pub(super) fn notice_driver(&self, search: &Search) {
         let path = self.loader.find(&self.files, drivers::SONAME.as_ref(), search).map(|(path, _)| path);
-        self.linked_drivers.lock().unwrap_or_else(PoisonError::into_inner).extend(path);
+        lock(&self.linked_drivers).extend(path);
     }
 
     /// The runtimes in the image. Labels count only where there is none.
@@ -129,99 +187,103 @@ impl<'a> Inspector<'a> {
         self.files.folder(DEFAULT_TOOLKIT).is_some_and(|default| toolkit.evidence.starts_with(default.path))
     }
 
-    fn find_program(&self, name: &OsStr) -> Option<(PathBuf, Found)> {
-        let open = |path: PathBuf| self.files.file(&path).map(|file| (path, file));
-        if name.as_bytes().contains(&b'/') {
-            return open(Path::new("/").join(name));
+    pub fn facts(&self) -> (Facts, Subject) {
+        let (mut facts, mut subject) = (Facts::default(), None);
+        for (start, environment) in &self.command.starts {
+            let mut own = Facts::default();
+            let kind = match (&start.program, environment) {
+                (Program::Python { entries, .. }, Some(environment)) => {
+                    if !entries.is_empty() && self.add_imported(environment, entries, &start.directory, &mut own) {
+                        Subject::Imports
+                    } else {
+                        own = self.image(Some(environment));
+                        Subject::Anything
+                    }
+                }
+                (Program::Binary(file), _) if self.add_program(file, start, &mut own) => Subject::Programs,
+                _ => continue,
+            };
+            own.consumers.iter_mut().for_each(|consumer| consumer.is_optional |= !start.is_sure);
+            if facts.consumers.is_empty() || !own.consumers.is_empty() && kind != Subject::Programs {
+                subject = Some(kind);
+            }
+            facts.absorb(own);
         }
-        self.variables.folders("PATH").find_map(|folder| open(folder.join(name)))
-    }
-
-    /// Looks a name without a slash up on the image's `PATH`.
-    pub fn command(&self, name: &OsStr) -> Command {
-        let Some((path, file)) = self.find_program(name) else { return Command::Absent };
-        // A virtual environment's Python is a link to the system's, so its own path is what counts.
-        let python = |path: &Path| Command::Python { prefix: folder_of(folder_of(path)).to_owned() };
-        if is_python(&path) {
-            return python(&path);
+        // What a script starts besides, or a runscript with other arguments, may be anything.
+        let may_start_others = self.command.has_gaps || self.command.is_runscript;
+        match subject.filter(|_| !facts.consumers.is_empty() || !may_start_others) {
+            Some(subject) => {
+                facts.doubts.extend(self.command.doubt.clone());
+                facts.is_about_program = subject == Subject::Programs;
+                (self.complete(facts), subject)
+            }
+            None => (
+                self.complete(Facts { doubts: Vec::from_iter(self.command.doubt.clone()), ..self.image(None) }),
+                Subject::Anything,
+            ),
         }
-        if LAUNCHERS.contains(&name_of(&path)) {
-            return Command::Launcher(path);
-        }
-        let start = self.files.contents(&file).and_then(|contents| contents.read_some(0, shebang::LONGEST).ok());
-        let line = start.as_deref().and_then(Shebang::parse);
-        if line.is_none() && name_of(&path).ends_with(".py") {
-            return self.default_python().map_or(Command::Launcher(path), |prefix| Command::Python { prefix });
-        }
-        let Some(line) = line else { return Command::Binary(file.path) };
-        let interpreter = line.words().find(|word| is_python(Path::new(word))).and_then(|word| self.find_program(word));
-        interpreter.map_or(Command::Launcher(path), |(path, _)| python(&path))
     }
 
-    /// The prefix of the Python on the image's `PATH`.
-    fn default_python(&self) -> Option<PathBuf> {
-        let (path, _) = ["python", "python3"].iter().find_map(|name| self.find_program(name.as_ref()))?;
-        Some(folder_of(folder_of(&path)).to_owned())
+    /// Returns whether the program says anything of the job. The utilities that a script calls do not.
+    fn add_program(&self, file: &Found, start: &Start, facts: &mut Facts) -> bool {
+        let Some(binary) = self.files.contents(file).and_then(|contents| Binary::open(&file.path, contents)) else {
+            let damage =
+                vec![Remark { file: file.path.clone(), text: "it is neither an ELF file nor a script".into() }];
+            let is_named = !self.command.is_script;
+            facts.consumers.extend(is_named.then(|| Consumer {
+                file: file.path.clone(),
+                damage,
+                ..Consumer::default()
+            }));
+            return is_named;
+        };
+        let closure = Closure::of_binary(self, &file.path, &binary, &start.variables);
+        let text = format!("{} is a ROCm build", closure.consumer.name);
+        facts.rocm_builds.extend(closure.rocm.clone().map(|file| Remark { file, text }));
+        let has_code =
+            |consumer: &Consumer| consumer.has_runtime || consumer.toolkit.is_some() || !consumer.kernels.is_empty();
+        facts.consumers.extend(closure.finish().filter(|consumer| !self.command.is_script || has_code(consumer)));
+        !self.command.is_script || !facts.consumers.is_empty() || !facts.rocm_builds.is_empty()
     }
 
-    /// The facts of a compiled program in the image, or `None` if it is no ELF file.
-    pub fn program(&self, path: &Path) -> Option<Facts> {
-        self.binary(path, self.files.contents(&self.files.file(path)?)?)
-    }
-
-    /// The same for a program on the host, which loads the image's libraries.
-    pub fn host_program(&self, path: &Path, file: &File) -> Option<Facts> {
-        self.binary(path, Contents::of_file(file).ok()?)
-    }
-
-    fn binary(&self, path: &Path, contents: Contents) -> Option<Facts> {
-        let consumers = Closure::of_binary(self, path, &Binary::open(path, contents)?).into_iter().collect();
-        Some(self.complete(Facts { consumers, is_about_program: true, ..Facts::default() }))
-    }
-
-    /// The facts of the image's main consumers, or of those in the Python environment at `prefix`.
-    pub fn image(&self, prefix: Option<&Path>) -> Facts {
+    /// The facts of the image's main consumers, or of those in one Python environment.
+    fn image(&self, confined: Option<&Environment>) -> Facts {
         let mut facts = Facts::default();
-        let found =
-            self.survey.packages.iter().flat_map(|folder| frameworks::find(&self.files, folder, &mut facts.remarks));
-        let installations: Vec<Installation> = found.take(INSTALLATION_LIMIT).collect();
-        let environment = prefix.map(Path::to_owned).or_else(|| self.default_python()).map(|it| self.environment(&it));
-        let is_seen = |path: &Path| environment.iter().flatten().any(|folder| path.starts_with(folder));
-        let (seen, unseen): (Vec<_>, Vec<_>) = installations.iter().partition(|it| is_seen(&it.packages));
-        let is_confined = prefix.is_some() && self.survey.packages.iter().any(|folder| is_seen(folder));
-        let (main, rest) = if seen.is_empty() && !is_confined { (unseen, seen) } else { (seen, unseen) };
-        facts.are_alternatives = main.iter().any(|it| it.packages != main[0].packages && !is_seen(&it.packages));
-        facts.consumers = main.iter().map(|installation| installation.examine(self)).collect();
-        facts.minor_consumers = rest.iter().map(|installation| installation.examine(self)).collect();
-        let is_full = self.depth == Depth::Full;
-        if facts.consumers.is_empty() && is_full {
-            others::add_consumers(self, &mut facts, |path| !is_confined || is_seen(path));
+        let environment = confined.or(self.default_environment.as_ref());
+        let sites = environment.map_or(&[][..], |environment| &environment.installed);
+        environment.inspect(|environment| self.add_installed(environment, &mut facts));
+        let (is_confined, is_full) = (confined.is_some() && !sites.is_empty(), self.depth == Depth::Full);
+        let is_for_other = |facts: &Facts| !facts.cpu_builds.is_empty() || !facts.rocm_builds.is_empty();
+        let is_settled = !facts.consumers.is_empty();
+        let others = self.survey.packages.iter().filter(|folder| !is_confined && !sites.contains(folder));
+        for folder in others.take(INSTALLATION_LIMIT) {
+            let mut other = Facts::default();
+            let environment = Environment::of_folders(&self.files, vec![folder.clone()], &self.variables, "/".as_ref());
+            self.add_installed(&Environment { installed: vec![folder.clone()], ..environment }, &mut other);
+            if is_settled {
+                other.minor_consumers.append(&mut other.consumers);
+            }
+            facts.absorb(other);
         }
-        // An environment with a framework for the CPU has no use for CUDA. Any other may use the system's.
-        let is_for_cpu = is_confined && facts.remarks.iter().any(|remark| is_seen(&remark.file));
-        if facts.consumers.is_empty() && !(is_for_cpu && is_full) {
-            let is_within_reach =
-                |path: &Path| !(is_confined && is_full) || is_seen(path) || !self.is_in_environment(path);
-            self.add_toolkits(&mut facts, is_within_reach);
+        // A package that only opens the driver gives way to a program with kernels.
+        let has_code = |it: &Consumer| it.toolkit.is_some() || !it.kernels.is_empty() || !it.missing.is_empty();
+        if !facts.consumers.iter().any(has_code) && is_full && !is_confined {
+            let packages = std::mem::take(&mut facts.consumers);
+            others::add_consumers(self, &mut facts, |path| !self.survey.is_in_packages(path));
+            if facts.consumers.is_empty() { &mut facts.consumers } else { &mut facts.minor_consumers }.extend(packages);
+        }
+        // An image with a framework for the CPU has no use for its toolkit. Any other may use the system's.
+        if facts.consumers.is_empty() && (!is_for_other(&facts) || self.skips_code) {
+            let prefix = sites.first().and_then(|site| site.ancestors().nth(3));
+            let is_own = |path: &Path| {
+                sites.iter().any(|it| path.starts_with(it)) || prefix.is_some_and(|it| path.starts_with(it))
+            };
+            self.add_toolkits(&mut facts, |path| !is_confined || is_own(path) || !self.is_in_environment(path));
         }
         if is_full && !is_confined {
             others::add_minor_consumers(self, &mut facts);
         }
-        self.complete(facts)
-    }
-
-    /// The folders from which the Python of `prefix` imports.
-    fn environment(&self, prefix: &Path) -> Vec<PathBuf> {
-        let mut folders: Vec<PathBuf> = self.variables.folders("PYTHONPATH").map(Path::to_owned).collect();
-        let configuration = self.files.text(prefix.join("pyvenv.cfg")).unwrap_or_default().replace(' ', "");
-        let mut prefixes = vec![prefix];
-        if configuration.contains("include-system-site-packages=true") || prefix == "/" || prefix == "/usr" {
-            prefixes.extend(["/usr", "/usr/local"].map(Path::new));
-            let home = configuration.lines().find_map(|line| line.strip_prefix("home="));
-            prefixes.extend(home.map(|home| folder_of(Path::new(home))));
-        }
-        folders.extend(prefixes.iter().flat_map(|prefix| [prefix.join("lib"), prefix.join("lib64")]));
-        folders.iter().filter_map(|folder| Some(self.files.folder(folder)?.path)).collect()
+        facts
     }
 
     fn is_in_environment(&self, path: &Path) -> bool {
@@ -232,7 +294,6 @@ impl<'a> Inspector<'a> {
     /// An image with no program of its own is judged by its toolkits.
     fn add_toolkits(&self, facts: &mut Facts, is_within_reach: impl Fn(&Path) -> bool) {
         let has_default = self.toolkits.iter().any(|toolkit| self.is_default(toolkit));
-        facts.are_alternatives = true;
         for toolkit in self.toolkits.iter().filter(|toolkit| is_within_reach(&toolkit.evidence)) {
             let consumer = Consumer {
                 kind: ConsumerKind::Toolkit,
@@ -240,20 +301,22 @@ impl<'a> Inspector<'a> {
                 file: toolkit.evidence.clone(),
                 toolkit: Some(toolkit.clone()),
                 has_runtime: true,
+                is_optional: true,
                 ..Consumer::default()
             };
             if has_default && !self.is_default(toolkit) {
                 facts.minor_consumers.push(consumer);
                 continue;
             }
-            let mut closure = Closure::new(self, consumer);
+            let mut closure = Closure::new(self, consumer, &self.variables);
             let beside =
                 self.survey.named(libraries::is_core).filter(|it| folder_of(it) == folder_of(&toolkit.evidence));
             let mut seen = HashSet::new();
             for file in beside.filter_map(|path| self.files.file(path)).filter(|file| seen.insert(file.node)) {
-                closure.add_vendor_file(file);
+                closure.add_vendor_file(file, Search::of_process(&self.variables));
             }
-            facts.consumers.push(closure.consumer);
+            // Which of its libraries a program will load is not known.
+            facts.consumers.push(Consumer { missing: Vec::new(), ..closure.consumer });
         }
         // NVIDIA's other libraries have a runtime built in, but their names do not give its release.
         let library = self.survey.named(libraries::is_core).find(|path| is_within_reach(path));
@@ -269,10 +332,11 @@ impl<'a> Inspector<'a> {
     }
 
     fn complete(&self, mut facts: Facts) -> Facts {
-        let linked = self.linked_drivers.lock().unwrap_or_else(PoisonError::into_inner);
+        let linked = lock(&self.linked_drivers);
         let names = self.survey.named(libraries::is_libcuda).chain(linked.iter());
         facts.drivers = drivers::examine(&self.files, &self.variables, names);
         facts.toolkits = self.toolkits.clone();
+        facts.architecture = self.architecture;
         let used =
             facts.consumers.iter().chain(&facts.minor_consumers).filter_map(|consumer| consumer.toolkit.as_ref());
         for toolkit in used {
@@ -291,8 +355,22 @@ impl<'a> Inspector<'a> {
     }
 }
 
-fn is_python(path: &Path) -> bool {
-    let version = name_of(path).strip_prefix("python");
-    version
-        .is_some_and(|version| version.chars().all(|character| character.is_ascii_digit() || ".t".contains(character)))
+impl Facts {
+    /// Adds what one program or environment showed. A script may start the same one twice.
+    fn absorb(&mut self, other: Facts) {
+        for consumer in other.consumers {
+            let is_same =
+                |known: &&mut Consumer| (&known.file, known.missing.len()) == (&consumer.file, consumer.missing.len());
+            match self.consumers.iter_mut().find(is_same) {
+                Some(known) => known.is_optional &= consumer.is_optional,
+                None => self.consumers.push(consumer),
+            }
+        }
+        self.minor_consumers.extend(other.minor_consumers);
+        self.binaries_without_cuda.extend(other.binaries_without_cuda);
+        self.cpu_builds.extend(other.cpu_builds);
+        self.rocm_builds.extend(other.rocm_builds);
+        self.doubts.extend(other.doubts);
+        self.remarks.extend(other.remarks);
+    }
 }

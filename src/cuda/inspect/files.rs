@@ -5,12 +5,13 @@ use std::ffi::OsStr;
 use std::io;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::Remark;
 use crate::format::elf::Contents;
 use crate::format::tree::{Attributes, Kind, NodeId, Tree};
 use crate::image::{Child, resolve};
+use crate::sys::lock;
 
 /// How much of a text file is read.
 const TEXT_LIMIT: u64 = 256 << 10;
@@ -26,6 +27,7 @@ const DAMAGE_LIMIT: usize = 8;
 pub struct Files<'a> {
     pub tree: &'a dyn Tree,
     folders: Mutex<HashMap<PathBuf, Option<Found>>>,
+    listings: Mutex<HashMap<PathBuf, Arc<Vec<String>>>>,
     damage: Mutex<Vec<Remark>>,
 }
 
@@ -54,17 +56,17 @@ pub fn nearness(left: &Path, right: &Path) -> usize {
 
 impl<'a> Files<'a> {
     pub fn new(tree: &'a dyn Tree) -> Self {
-        Files { tree, folders: Mutex::default(), damage: Mutex::default() }
+        Files { tree, folders: Mutex::default(), listings: Mutex::default(), damage: Mutex::default() }
     }
 
     pub fn damage(&self) -> Vec<Remark> {
-        self.damage.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.damage).clone()
     }
 
     /// A loop of links or a closed directory hides nothing from us that the job could see, so only damage is kept.
     fn tolerate<T>(&self, path: &Path, result: io::Result<T>) -> Option<T> {
         let remember = |error: &io::Error| {
-            let mut damage = self.damage.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut damage = lock(&self.damage);
             let is_damage = matches!(error.raw_os_error(), None | Some(libc::EIO));
             if is_damage && damage.len() < DAMAGE_LIMIT && damage.iter().all(|known| known.file != path) {
                 damage.push(Remark { file: path.to_owned(), text: error.to_string() });
@@ -74,7 +76,7 @@ impl<'a> Files<'a> {
     }
 
     /// Most paths share their folder with an earlier one, and in a directory each step is a system call.
-    fn locate(&self, path: &Path) -> Option<Found> {
+    pub fn locate(&self, path: &Path) -> Option<Found> {
         let (mut resolved, mut node) = (PathBuf::from("/"), None);
         if let Some((parent, name)) = path.parent().zip(path.file_name()) {
             let folder = self.folder(parent)?;
@@ -98,7 +100,7 @@ impl<'a> Files<'a> {
 
     pub fn folder(&self, path: impl AsRef<Path>) -> Option<Found> {
         let path = path.as_ref();
-        let known = || self.folders.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || lock(&self.folders);
         if let Some(folder) = known().get(path) {
             return folder.clone();
         }
@@ -138,6 +140,17 @@ impl<'a> Files<'a> {
     /// The names in a folder that are text, sorted.
     pub fn names(&self, folder: impl AsRef<Path>) -> Vec<String> {
         self.folder(folder).map(|folder| self.names_in(&folder)).unwrap_or_default()
+    }
+
+    /// The same, for a folder that is asked about again and again.
+    pub fn listing(&self, folder: &Path) -> Arc<Vec<String>> {
+        let known = || lock(&self.listings);
+        let earlier = known().get(folder).cloned();
+        earlier.unwrap_or_else(|| {
+            let names = Arc::new(self.names(folder));
+            known().insert(folder.to_owned(), names.clone());
+            names
+        })
     }
 
     pub fn names_in(&self, folder: &Found) -> Vec<String> {

@@ -49,7 +49,7 @@ impl Labels<'_> {
 
     /// From names such as `nvidia_cuda_runtime_cu12-12.4.127.dist-info` and `cuda-cudart-13.2.51-hecca717_0.json`.
     fn of_packages(&self, folder: PathBuf, component: &[&str]) -> Vec<Toolkit> {
-        let names = self.files.names(&folder);
+        let names = self.files.listing(&folder);
         let label = |name: &String, package: &str| {
             let version =
                 name.replace('-', "_").starts_with(package).then(|| name.split('-').find_map(Version::leading));

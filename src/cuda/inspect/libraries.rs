@@ -18,6 +18,7 @@ const VENDOR: &[&str] = &[
     "nvblas",
     "nvgraph",
     "nvinfer",
+    "nvonnxparser",
     "nvJitLink",
     "nvfatbin",
     "nvjpeg",
@@ -33,10 +34,19 @@ const VENDOR: &[&str] = &[
 ];
 
 /// The libraries without which a framework does no useful work.
-const CORE: &[&str] = &["cublas", "cublasLt", "cudnn", "cudnn_ops", "cudnn_ops_infer"];
+const CORE: &[&str] = &["cublas", "cublasLt", "cudnn", "cudnn_ops", "cudnn_cnn", "cudnn_ops_infer"];
 
-/// The C and C++ run-time libraries, which nearly everything loads and which hold no CUDA.
-const SYSTEM: &[&str] = &["c", "m", "dl", "rt", "pthread", "util", "stdc++", "gcc_s", "gomp", "gfortran", "z"];
+/// The parts of the C library.
+const LIBC: &[&str] = &["c", "m", "dl", "rt", "pthread", "util"];
+/// Other run-time libraries, which nearly everything loads and which hold no CUDA.
+const SYSTEM: &[&str] = &["stdc++", "gcc_s", "gomp", "gfortran", "z"];
+/// The launch brings these from the node, if the image lacks them.
+const GRAPHICS: &[&str] = &["GL", "EGL", "GLX", "OpenGL", "GLdispatch", "GLESv2", "OpenCL", "nvoptix"];
+const ROCM: &[&str] = &["amdhip64", "hipblas", "hiprtc", "rocblas", "MIOpen"];
+/// How the names of the toolkit's own programs, and of their libraries, start.
+const TOOLS: &str = "nvcc __nvcc cuda-gdb cuda-memcheck compute-sanitizer nvprof nvvp ncu nsys nv-nsight cuobjdump \
+                     nvdisasm ptxas nvlink fatbinary cicc cudafe nvprune tileiras gds nvidia- libcheckpoint \
+                     libpcsampling libsanitizer libInterceptor libTreeLauncher libcuobj libnvtx";
 
 /// `cudart` for `libcudart.so.12`, and for a wheel's renamed `libcudart-d0da41ae.so.11.0`.
 pub fn stem(name: &str) -> Option<&str> {
@@ -80,7 +90,23 @@ pub fn is_driver(name: &str) -> bool {
 }
 
 pub fn is_system(name: &str) -> bool {
-    name.starts_with("ld-") || stem(name).is_some_and(|stem| SYSTEM.contains(&stem))
+    is_in_libc(name) || stem(name).is_some_and(|stem| SYSTEM.contains(&stem))
+}
+
+pub fn is_in_libc(name: &str) -> bool {
+    name.starts_with("ld-") || name.starts_with("libc.musl") || stem(name).is_some_and(|stem| LIBC.contains(&stem))
+}
+
+pub fn is_graphics(name: &str) -> bool {
+    stem(name).is_some_and(|stem| GRAPHICS.contains(&stem))
+}
+
+pub fn is_rocm(name: &str) -> bool {
+    stem(name).is_some_and(|stem| ROCM.contains(&stem))
+}
+
+pub fn is_toolkit_tool(name: &str) -> bool {
+    TOOLS.split_whitespace().any(|start| name.starts_with(start))
 }
 
 #[cfg(test)]

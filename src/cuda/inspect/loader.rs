@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::files::{Files, Found, folder_of};
 use super::libraries;
@@ -25,7 +26,6 @@ const DEFAULT_FOLDERS: &[&str] = &[
 const FOLDER_LIMIT: usize = 64;
 
 pub struct Loader {
-    library_path: Vec<PathBuf>,
     cache: Vec<u8>,
 }
 
@@ -35,9 +35,15 @@ pub struct Search {
     /// Its own `DT_RPATH`, then those of the files that loaded it.
     rpath: Vec<PathBuf>,
     runpath: Option<Vec<PathBuf>>,
+    /// The process's `LD_LIBRARY_PATH`.
+    library_path: Arc<[PathBuf]>,
 }
 
 impl Search {
+    pub fn of_process(variables: &Variables) -> Search {
+        Search { library_path: variables.folders("LD_LIBRARY_PATH").map(Path::to_owned).collect(), ..Search::default() }
+    }
+
     /// The search of `file`, which was loaded by the owner of this one.
     pub fn of_dependency(&self, file: &Path, linking: &Linking) -> Search {
         let folders = |list: &OsStr| -> Vec<PathBuf> {
@@ -47,7 +53,7 @@ impl Search {
         let runpath = linking.runpath.as_deref().map(folders);
         let mut rpath = linking.rpath.as_deref().filter(|_| runpath.is_none()).map(folders).unwrap_or_default();
         rpath.extend(self.rpath.iter().take(FOLDER_LIMIT).cloned());
-        Search { rpath, runpath }
+        Search { rpath, runpath, library_path: self.library_path.clone() }
     }
 }
 
@@ -59,12 +65,9 @@ fn expand_origin(folder: &[u8], origin: &Path) -> PathBuf {
 }
 
 impl Loader {
-    pub fn read(files: &Files, variables: &Variables) -> Loader {
+    pub fn read(files: &Files) -> Loader {
         let cache = crate::image::read_file(files.tree, Path::new(ld_cache::PATH), ld_cache::MAX_BYTES);
-        Loader {
-            library_path: variables.folders("LD_LIBRARY_PATH").map(Path::to_owned).collect(),
-            cache: cache.ok().flatten().unwrap_or_default(),
-        }
+        Loader { cache: cache.ok().flatten().unwrap_or_default() }
     }
 
     /// Without a cache the image was not set up by a package manager, and its search path says little.
@@ -73,14 +76,14 @@ impl Loader {
     }
 
     /// The folders on the search path that may hold a CUDA runtime or a driver.
-    pub fn folders(&self) -> Vec<PathBuf> {
+    pub fn folders(&self, variables: &Variables) -> Vec<PathBuf> {
         let cache = Cache::parse(&self.cache).unwrap_or_default();
         let is_cuda = |name: &str| libraries::is_runtime(name) || libraries::is_libcuda(name);
         let entries = cache.entries.iter().filter(|entry| entry.name.as_bytes().starts_with(b"libcuda"));
         let entries = entries.filter(|entry| entry.name.to_str().is_some_and(is_cuda)).take(FOLDER_LIMIT);
         let cached: BTreeSet<&Path> = entries.map(|entry| folder_of(entry.path)).collect();
         let others = cached.into_iter().chain(DEFAULT_FOLDERS.iter().map(Path::new));
-        self.library_path.iter().cloned().chain(others.map(Path::to_owned)).collect()
+        variables.folders("LD_LIBRARY_PATH").chain(others).map(Path::to_owned).collect()
     }
 
     /// The library's path as the loader sees it, and the file that this leads to.
@@ -90,7 +93,7 @@ impl Loader {
             return open(name.into());
         }
         let rpath = search.rpath.iter().filter(|_| search.runpath.is_none());
-        let mut before_cache = rpath.chain(&self.library_path).chain(search.runpath.iter().flatten());
+        let mut before_cache = rpath.chain(&*search.library_path).chain(search.runpath.iter().flatten());
         before_cache.find_map(|folder| open(folder.join(name))).or_else(|| {
             let cache = Cache::parse(&self.cache).unwrap_or_default();
             let cached = cache.entries.iter().filter(|entry| entry.name == name).map(|entry| entry.path.to_owned());

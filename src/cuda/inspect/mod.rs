@@ -2,26 +2,30 @@
 //!
 //! Nothing is executed, and nothing here fails: what cannot be read becomes a fact too.
 
+mod closure;
+mod command;
 mod consumers;
 mod drivers;
+pub mod excerpt;
 mod files;
-mod frameworks;
 mod kernels;
 mod labels;
 mod libraries;
 mod loader;
 mod others;
+mod packages;
 mod programs;
+mod script;
 mod survey;
 mod variables;
 mod versions;
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-pub use self::consumers::{Command, Inspector};
-use crate::format::fatbin::{Entry, Version};
+pub use self::consumers::{Inspector, Subject};
+use crate::format::fatbin::{Code, Entry, Version};
 
 /// How much is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +41,15 @@ pub enum Depth {
 pub struct Facts {
     /// What the verdict is about.
     pub consumers: Vec<Consumer>,
-    /// The user may mean any one of `consumers`, such as programs of equal standing. Otherwise all of them must work.
-    pub are_alternatives: bool,
+    /// OCI's name for the processor that the image is for.
+    pub architecture: Option<&'static str>,
+    /// Binaries that the job is sure to load and that have no CUDA, each with its processor.
+    pub binaries_without_cuda: Vec<(&'static str, PathBuf)>,
+    /// Frameworks that were built for no GPU, and software that was built for AMD's.
+    pub cpu_builds: Vec<Remark>,
+    pub rocm_builds: Vec<Remark>,
+    /// Why the job may run other code than `consumers`.
+    pub doubts: Vec<Remark>,
     /// Samples, optional libraries and other environments. Their faults are notes.
     pub minor_consumers: Vec<Consumer>,
     /// Every toolkit that was seen.
@@ -64,6 +75,19 @@ pub struct Consumer {
     /// `PyTorch`, or a file's name.
     pub name: String,
     pub file: PathBuf,
+    /// The job may not use it. If that is so of all consumers, the user may mean any one of them.
+    pub is_optional: bool,
+    /// Otherwise it is here for a library that it lacks, or for its damage.
+    pub uses_cuda: bool,
+    /// The processor that it is for, with the binary that shows it.
+    pub architecture: Option<(&'static str, PathBuf)>,
+    /// What Python imports a package by.
+    pub module: Option<String>,
+    /// The modules of other consumers, without which it does not work.
+    pub requires: Vec<String>,
+    pub is_from_conda: bool,
+    /// What pip needs in order to bring its libraries.
+    pub install: Option<String>,
     pub toolkit: Option<Toolkit>,
     /// It loads a CUDA runtime, whether or not that runtime's version could be read.
     pub has_runtime: bool,
@@ -71,14 +95,38 @@ pub struct Consumer {
     pub compilers: Vec<Compiler>,
     /// Without this compiler it has no kernels.
     pub relies_on: Option<CompilerKind>,
+    pub nvrtc_output: Option<Output>,
+    /// From this capability on, it cannot use the PTX of older ones.
+    pub ptx_fails_from: Option<Version>,
     pub missing: Vec<MissingLibrary>,
     /// Its files that could not be read.
     pub damage: Vec<Remark>,
+    /// Faults that may or may not stop it.
+    pub doubts: Vec<Remark>,
+}
+
+impl Consumer {
+    pub fn has_own_kernels(&self) -> bool {
+        self.kernels.iter().any(|kernels| kernels.holder != Holder::Vendor)
+    }
+
+    /// The newest PTX in the consumer's own files. Nothing older than the toolkit that brought it can have written it.
+    pub fn newest_ptx(&self) -> Option<(Version, &Path)> {
+        let own = self.kernels.iter().filter(|kernels| kernels.holder != Holder::Vendor);
+        let isas = own.flat_map(|kernels| {
+            kernels.containers.keys().flatten().filter_map(|entry| match entry.code {
+                Code::Ptx { isa } => Some((isa, kernels.file.as_path())),
+                Code::Sass => None,
+            })
+        });
+        isas.max()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ConsumerKind {
-    Framework,
+    /// Of Python.
+    Package,
     #[default]
     Program,
     Library,
@@ -152,7 +200,15 @@ pub struct Compiler {
     pub toolkit: Toolkit,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What code fetches from NVRTC. Code that can do both is taken to fetch the cubin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Output {
+    Ptx,
+    Cubin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum CompilerKind {
     Nvrtc,
     Ptxas,
@@ -164,6 +220,29 @@ pub struct MissingLibrary {
     pub needed_by: PathBuf,
     /// Where the image has it, off the loader's path.
     pub found_at: Option<PathBuf>,
+    /// Why the file at `found_at`, which the loader does find, is not the library.
+    pub flaw: Option<String>,
+    pub need: Need,
+    /// It is no library, but a Python package.
+    pub is_module: bool,
+}
+
+/// How sure it is that the lack of a library stops the job, the least first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    SomeCalls,
+    /// Only some calls need it, and the job may well make one.
+    LikelyCalls,
+    /// The job may find it in a way that could not be followed.
+    Unsure,
+    Always,
+}
+
+impl MissingLibrary {
+    fn new(soname: &str, needed_by: &Path, need: Need) -> MissingLibrary {
+        let (soname, needed_by) = (soname.to_owned(), needed_by.to_owned());
+        MissingLibrary { soname, needed_by, found_at: None, flaw: None, need, is_module: false }
+    }
 }
 
 /// A `libcuda` in the image.

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::closure::Closure;
 use super::files::{folder_of, name_of};
-use super::programs::{Binary, Closure};
+use super::programs::Binary;
 use super::survey::is_from_distribution;
 use super::{Consumer, ConsumerKind, Facts, Inspector, Remark, libraries};
 
@@ -31,6 +32,7 @@ enum Rank {
 struct Sighting<'a> {
     path: &'a Path,
     shows_cuda: bool,
+    shows_rocm: bool,
     needed: Vec<String>,
 }
 
@@ -62,7 +64,9 @@ pub fn add_consumers(inspector: &Inspector, facts: &mut Facts, is_eligible: impl
         facts.remarks.push(Remark { file: first.to_path_buf(), text });
         candidates.truncate(USER_LIMIT);
     }
-    let consumers = in_parallel(&candidates, |path| Closure::of_binary(inspector, path, &open(inspector, path)?));
+    let consumers = in_parallel(&candidates, |path| {
+        Closure::of_binary(inspector, path, &open(inspector, path)?, &inspector.variables).finish()
+    });
 
     let runscript = inspector.files.text(RUNSCRIPT).unwrap_or_default();
     let ranks: Vec<_> = consumers.iter().map(|consumer| rank(inspector, consumer, &runscript)).collect();
@@ -75,10 +79,11 @@ pub fn add_consumers(inspector: &Inspector, facts: &mut Facts, is_eligible: impl
         _ => false,
     };
     let best = ranks.iter().flatten().min().copied().filter(|&rank| rank == Rank::Runscript || !is_lone_sample);
-    facts.are_alternatives |= best.is_some();
+    let rocm = sightings.iter().find(|sighting| sighting.shows_rocm).map(|sighting| sighting.path.to_owned());
+    facts.rocm_builds.extend(rocm.map(|file| Remark { text: format!("{} is a ROCm build", name_of(&file)), file }));
     for (consumer, rank) in consumers.into_iter().zip(ranks) {
         if best.is_some() && rank == best {
-            facts.consumers.push(consumer)
+            facts.consumers.push(Consumer { is_optional: true, ..consumer })
         } else {
             facts.minor_consumers.push(consumer)
         }
@@ -95,9 +100,10 @@ fn rank(inspector: &Inspector, consumer: &Consumer, runscript: &str) -> Option<R
     let has_evidence = !consumer.kernels.is_empty()
         || consumer.has_runtime
         || consumer.toolkit.is_some()
-        || !consumer.missing.is_empty();
+        || consumer.missing.iter().any(|library| libraries::is_vendor(&library.soname));
     let mut words = runscript.split(|character: char| character.is_whitespace() || "\"';".contains(character));
     match consumer.kind {
+        _ if libraries::is_toolkit_tool(&consumer.name) || !consumer.uses_cuda && consumer.damage.is_empty() => None,
         ConsumerKind::Program if words.any(|word| name_of(Path::new(word)) == consumer.name) => Some(Rank::Runscript),
         _ if consumer.file.ancestors().skip(1).any(is_toolkit) && has_toolkit => None,
         // Much software can use the driver if it is there, such as MPI and video players.
@@ -125,7 +131,12 @@ fn sight<'a>(inspector: &Inspector, path: &'a Path) -> Option<Sighting<'a>> {
     let binary = open(inspector, path)?;
     let is_own_program = binary.is_program && !is_from_distribution(path);
     let shows_cuda = binary.shows_cuda() || is_own_program && binary.mentions_driver(inspector.depth);
-    Some(Sighting { path, shows_cuda, needed: binary.needed().map(str::to_owned).collect() })
+    Some(Sighting {
+        path,
+        shows_cuda,
+        shows_rocm: binary.shows_rocm(),
+        needed: binary.needed().map(str::to_owned).collect(),
+    })
 }
 
 /// The files that show CUDA, and those that need one of them, however indirectly.
@@ -142,7 +153,7 @@ fn with_dependants<'a>(sightings: &[Sighting<'a>]) -> Vec<&'a Path> {
 }
 
 /// The results that there are, in the order of `items`.
-fn in_parallel<'a, I: Sync, R: Send>(items: &'a [I], work: impl Fn(&'a I) -> Option<R> + Sync) -> Vec<R> {
+pub fn in_parallel<'a, I: Sync, R: Send>(items: &'a [I], work: impl Fn(&'a I) -> Option<R> + Sync) -> Vec<R> {
     let next = AtomicUsize::new(0);
     let worker = || -> Vec<(usize, R)> {
         let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

@@ -7,6 +7,7 @@ use super::files::{Files, folder_of, name_of};
 use super::loader::Loader;
 use super::variables::Variables;
 use super::{Depth, libraries};
+use crate::cuda::view::is_mounted;
 use crate::format::tree::{Kind, NodeId};
 
 /// How many entries a walk visits at each depth.
@@ -40,8 +41,8 @@ const DISTRIBUTION: &[&str] = &[
 const UNUSED_FOLDERS: &[&str] = &["pkgs", "__pycache__", ".cache", ".git", "include", "compute-sanitizer"];
 /// Where an installation keeps its libraries.
 const LIBRARY_FOLDERS: &[&str] = &["lib", "lib64", "compat", "cuda-compat", "targets"];
-/// Where a folder of Python packages has a CUDA runtime.
-const WHEEL_FOLDERS: &[&str] = &["torch/lib", "nvidia/cuda_runtime/lib"];
+/// Where a folder of Python packages has NVIDIA's libraries, besides `nvidia`.
+const WHEEL_FOLDERS: &[&str] = &["torch/lib", "cusparselt/lib"];
 
 #[derive(Default)]
 pub struct Survey {
@@ -51,7 +52,6 @@ pub struct Survey {
     pub prefixes: BTreeSet<PathBuf>,
     /// NVIDIA's libraries under each of their names. Only the last component may be a link.
     pub libraries: BTreeSet<PathBuf>,
-    pub ptxas: Vec<PathBuf>,
     /// Other files that may be programs or libraries. Only a full survey has them.
     pub binaries: Vec<PathBuf>,
     /// The image has more entries than a full survey visits.
@@ -64,8 +64,10 @@ pub fn is_from_distribution(path: &Path) -> bool {
 }
 
 impl Survey {
-    pub fn take(files: &Files, variables: &Variables, loader: &Loader, depth: Depth) -> Survey {
+    /// `sites` are the folders of packages that the job imports from.
+    pub fn take(files: &Files, variables: &Variables, loader: &Loader, sites: &[PathBuf], depth: Depth) -> Survey {
         let mut survey = Survey::default();
+        sites.iter().for_each(|folder| survey.visit_packages(files, folder));
         survey.visit_usual_places(files, variables, loader);
         match depth {
             Depth::Quick if survey.libraries.iter().any(|path| libraries::is_runtime(name_of(path))) => {}
@@ -102,7 +104,7 @@ impl Survey {
         for folder in variables.folders("PYTHONPATH") {
             self.visit_packages(files, folder);
         }
-        for folder in loader.folders() {
+        for folder in loader.folders(variables) {
             self.visit_libraries(files, &folder);
         }
     }
@@ -146,9 +148,8 @@ impl Survey {
     fn visit_packages(&mut self, files: &Files, folder: &Path) {
         let Some(folder) = files.folder(folder) else { return };
         if self.packages.len() < FINDINGS_LIMIT && self.packages.insert(folder.path.clone()) {
-            // From CUDA 13 on, all wheels share one folder for each major version.
-            let shared = (13..16).map(|major| format!("nvidia/cu{major}/lib"));
-            let wheels = WHEEL_FOLDERS.iter().map(|wheel| wheel.to_string()).chain(shared);
+            let nvidias = files.names(folder.path.join("nvidia")).into_iter().map(|name| format!("nvidia/{name}/lib"));
+            let wheels = WHEEL_FOLDERS.iter().map(|wheel| wheel.to_string()).chain(nvidias);
             let is_installed = |wheel: &String| wheel.split('/').next().is_some_and(|top| files.has(&folder, top));
             for wheel in wheels.filter(is_installed) {
                 let Some(wheel) = files.folder(folder.path.join(wheel)) else { continue };
@@ -172,7 +173,8 @@ impl Survey {
             for child in children {
                 let path = folder.join(&child.name);
                 match child.kind {
-                    Kind::Directory if is_entered(&path, depth) && seen.insert(child.id) => {
+                    // The host's folders may be of any size.
+                    Kind::Directory if is_entered(&path, depth) && !is_mounted(child.id) && seen.insert(child.id) => {
                         self.notice_folder(files, &path);
                         pending.push_back((path, child.id));
                     }
@@ -199,8 +201,6 @@ impl Survey {
         let name = name_of(&path);
         if libraries::is_vendor(name) || libraries::is_libcuda(name) {
             self.libraries.insert(path);
-        } else if name == "ptxas" || name.starts_with("ptxas-") {
-            self.ptxas.push(path);
         } else if depth == Depth::Full && kind == Kind::File && may_be_binary(files, &path, node) {
             self.binaries.push(path);
         }

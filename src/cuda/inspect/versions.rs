@@ -1,5 +1,7 @@
 //! Which release a CUDA runtime or compiler is from: by its name, else its content, else the labels around it.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
@@ -17,6 +19,8 @@ const OVERLAP: u64 = 128;
 /// How much of one section is searched at a glance, and in full.
 const QUICK_LIMIT: u64 = 2 << 20;
 const FULL_LIMIT: u64 = 32 << 20;
+const SECTION_LIMIT: usize = 4;
+const STRING_LIMIT: usize = 10_000;
 
 /// The first answer that `examine` gives for a piece of the range.
 fn search<T>(contents: Contents, range: Range<u64>, examine: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
@@ -32,9 +36,33 @@ fn tail(contents: Contents, sections: &[Section], name: &str, depth: Depth) -> R
     start.max(end.saturating_sub(if depth == Depth::Full { FULL_LIMIT } else { QUICK_LIMIT }))..end
 }
 
+/// The same for all sections whose names start with `name`: some linkers keep strings apart, in `.rodata.str`.
+fn tails(contents: Contents, sections: &[Section], name: &str, depth: Depth) -> Vec<Range<u64>> {
+    let others = sections.iter().filter(|section| section.name.starts_with(name) && section.name != name);
+    let names = [name].into_iter().chain(others.take(SECTION_LIMIT).map(|section| &*section.name));
+    names.map(|name| tail(contents, sections, name, depth)).collect()
+}
+
 /// Whether a file's constants include `text`.
 pub fn mentions(contents: Contents, sections: &[Section], text: &str, depth: Depth) -> bool {
-    search(contents, tail(contents, sections, ".rodata", depth), |bytes| memmem::find(bytes, text.as_bytes())).is_some()
+    let has = |range| search(contents, range, |bytes| memmem::find(bytes, text.as_bytes())).is_some();
+    tails(contents, sections, ".rodata", depth).into_iter().any(has)
+}
+
+/// The whole strings in a section that start with `start`. A linker may have merged one into the end of another.
+pub fn strings(contents: Contents, sections: &[Section], name: &str, start: &str, depth: Depth) -> BTreeSet<String> {
+    let found = RefCell::new(BTreeSet::new());
+    let add = |bytes: &[u8]| {
+        for position in memmem::find_iter(bytes, start.as_bytes()) {
+            let rest = &bytes[position..bytes.len().min(position + OVERLAP as usize)];
+            let text = memchr::memchr(0, rest).and_then(|end| str::from_utf8(&rest[..end]).ok());
+            let is_in_sentence = position > 0 && b" /'\"(".contains(&bytes[position - 1]);
+            found.borrow_mut().extend(text.filter(|_| !is_in_sentence).map(str::to_owned));
+        }
+        (found.borrow().len() > STRING_LIMIT).then_some(())
+    };
+    tails(contents, sections, name, depth).into_iter().find_map(|range| search(contents, range, add));
+    found.into_inner()
 }
 
 /// The runtime has no version string. On x86-64 `cudaRuntimeGetVersion` ends in `movl $12040, (%rdi)`,
@@ -92,9 +120,13 @@ impl Labels<'_> {
     pub fn compiler(&self, kind: CompilerKind, file: &Found, depth: Depth) -> Option<Compiler> {
         // NVRTC loads a library whose name has the full release.
         let builtins = || {
-            let beside = self.survey.named(|name| libraries::stem(name) == Some("nvrtc-builtins"));
-            let beside = beside.filter(|path| kind == CompilerKind::Nvrtc && folder_of(path) == folder_of(&file.path));
-            beside.filter_map(|path| Version::leading(libraries::version(name_of(path)))).collect()
+            let names = if kind == CompilerKind::Nvrtc {
+                self.files.listing(folder_of(&file.path))
+            } else {
+                Default::default()
+            };
+            let beside = names.iter().filter(|name| libraries::stem(name) == Some("nvrtc-builtins"));
+            beside.filter_map(|name| Version::leading(libraries::version(name))).collect()
         };
         let banner = || {
             let contents = self.files.contents(file).filter(|_| depth == Depth::Full);

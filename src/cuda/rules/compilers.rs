@@ -2,8 +2,8 @@
 
 use super::runtime::{has_dropped, predates_machine_code};
 use super::{Device, Node};
-use crate::cuda::inspect::{Compiler, CompilerKind, Consumer, ConsumerKind, Holder};
-use crate::cuda::rules::{Cause, DriverVersion, Reason, Severity};
+use crate::cuda::inspect::{Compiler, CompilerKind, Consumer, ConsumerKind, Output};
+use crate::cuda::rules::{Cause, DriverVersion, Reason, Severity, catalogue};
 
 pub fn reasons(consumer: &Consumer, node: Node) -> Vec<Reason> {
     // A package that brings several compilers of a kind picks one that suits.
@@ -25,10 +25,9 @@ fn fault(consumer: &Consumer, compiler: &Compiler, node: Node) -> Option<Reason>
 
 /// How grave it is for the user if the compiler is of no use.
 fn stake(consumer: &Consumer, compiler: &Compiler) -> Severity {
-    let has_own_kernels = consumer.kernels.iter().any(|kernels| kernels.holder != Holder::Vendor);
     match consumer.kind {
         _ if consumer.relies_on == Some(compiler.kind) => Severity::Failure,
-        ConsumerKind::Program | ConsumerKind::Library if !has_own_kernels => Severity::Unknown,
+        ConsumerKind::Program | ConsumerKind::Library if !consumer.has_own_kernels() => Severity::Unknown,
         _ => Severity::Limit,
     }
 }
@@ -39,7 +38,7 @@ fn against_gpu(consumer: &Consumer, compiler: &Compiler, subject: &str, gpu: Dev
         (Some(last), _) => (stake, "no longer supports", format!("install the compiler of CUDA {last} or older")),
         (None, Some(generation)) if toolkit.latest() < generation.first_toolkit => {
             // Frameworks fall back on an older architecture: PTX from NVRTC, or machine code of the same family.
-            let falls_back = consumer.kind == ConsumerKind::Framework
+            let falls_back = (consumer.kind == ConsumerKind::Package || consumer.nvrtc_output == Some(Output::Ptx))
                 && (compiler.kind == CompilerKind::Nvrtc || !predates_machine_code(toolkit, gpu));
             let remedy = format!("install the compiler of CUDA {} or newer", generation.first_toolkit);
             (if falls_back { Severity::Limit } else { stake }, "is older than", remedy)
@@ -64,8 +63,16 @@ fn against_driver(consumer: &Consumer, compiler: &Compiler, subject: &str, drive
         }
         // Machine code loads on any driver of its major version, and ptxas writes nothing else.
         CompilerKind::Ptxas => return None,
+        CompilerKind::Nvrtc if catalogue::release(version).is_some_and(|release| release.ptx <= offer.ptx) => {
+            return None;
+        }
         CompilerKind::Nvrtc => {
-            (Severity::Limit, "PTX", "the provided PTX was compiled with an unsupported toolchain (222)")
+            let severity = match consumer.nvrtc_output {
+                Some(Output::Cubin) => return None,
+                Some(Output::Ptx) => stake(consumer, compiler).max(Severity::Unknown),
+                None => Severity::Limit,
+            };
+            (severity, "PTX", "the provided PTX was compiled with an unsupported toolchain (222)")
         }
     };
     let message = format!("{subject}, whose {output} is too new for driver {driver} (CUDA {})", offer.cuda);

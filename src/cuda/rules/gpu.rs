@@ -12,6 +12,8 @@ const SUFFIXES: &[&str] = &["TI", "SUPER", "ADA"];
 const MAKERS: &[&str] = &["NVIDIA", "GEFORCE", "TESLA"];
 /// Earlier generations will get no new capability.
 const FIRST_OPEN_MAJOR: u32 = 10;
+/// GPUs that share a board with an Arm processor, besides Jetson's.
+const WITH_ARM: &[&str] = &["GH200", "GB200", "GB300", "GB10", "SPARK"];
 const SUGGESTIONS: usize = 4;
 const NAME_LIMIT: usize = 128;
 
@@ -90,6 +92,9 @@ impl Gpu {
         if let Some(capability) = capability_in(name) {
             return Ok(Gpu::with_capability(name, capability));
         }
+        if Gpu::unknown(name).is_amd() {
+            return Ok(Gpu::unknown(name));
+        }
         let words = words(name);
         let is_given = |word: &String| words.contains(word);
         let full = MODELS.iter().filter(|model| model.required.iter().all(is_given));
@@ -127,6 +132,18 @@ impl Gpu {
         let brands = [("GEFORCE", Brand::GeForce), ("TITAN", Brand::Titan), ("QUADRO", Brand::Professional)];
         let brand = brands.iter().find(|(word, _)| words.iter().any(|it| it == word)).map(|&(_, brand)| brand);
         Gpu { name: name.trim().to_owned(), capability: None, brand }
+    }
+
+    pub fn is_amd(&self) -> bool {
+        let known = || include_str!("data/amd.txt").lines().skip(1).flat_map(str::split_whitespace);
+        let is_amds = |word: &String| word.starts_with("GFX") || word.starts_with("RX") || known().any(|it| it == word);
+        self.capability.is_none() && words(&self.name).iter().any(is_amds)
+    }
+
+    /// The processor that every node with this GPU has.
+    pub fn processor(&self) -> Option<&'static str> {
+        let is_with_arm = words(&self.name).iter().any(|word| WITH_ARM.contains(&word.as_str()));
+        (is_with_arm || self.brand == Some(Brand::Jetson)).then_some("arm64")
     }
 
     /// Whether a name that is not in our tables is more likely a new GPU's than a slip.

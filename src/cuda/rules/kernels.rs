@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::runtime::NO_KERNEL_IMAGE;
 use super::{Device, Node};
-use crate::cuda::inspect::{Holder, Kernels, Remark};
+use crate::cuda::inspect::{Consumer, Holder, Kernels, Remark};
 use crate::cuda::rules::catalogue;
 use crate::cuda::rules::{Cause, DriverVersion, Offer, Reason, Severity};
 use crate::format::fatbin::{Code, Compression, Entry, Variant, Version};
@@ -13,6 +13,8 @@ use crate::format::fatbin::{Code, Compression, Entry, Variant, Version};
 const FIRST_WITH_ZSTD: Version = Version::new(12, 4);
 /// A program with this many containers has a library linked in.
 const LIBRARY_SIZED: usize = 64;
+/// One usable container among so many that were built for several other generations is a stray one.
+const STRAY_SHARE: usize = 20;
 
 /// What the driver makes of one container: it takes machine code if any suits, and else compiles PTX.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,13 +116,17 @@ impl Tally {
     }
 }
 
-pub fn reason(kernels: &Kernels, node: Node) -> Option<Reason> {
+pub fn reason(consumer: &Consumer, kernels: &Kernels, node: Node) -> Option<Reason> {
     if let Some(text) = kernels.damage.clone() {
         return Some(super::unreadable(Severity::Unknown, &Remark { file: kernels.file.clone(), text }));
     }
     let gpu = node.gpu.filter(|gpu| kernels.read_for.as_ref().is_none_or(|gpus| gpus.contains(&gpu.capability)))?;
     let tally = Tally::of(kernels, gpu.capability, node.driver.map(DriverVersion::offer));
     let name = kernels.file.file_name().unwrap_or_default().display().to_string();
+    let is_refused = |ptx: &Entry| {
+        let first = consumer.ptx_fails_from.filter(|_| kernels.holder != Holder::Vendor);
+        first.is_some_and(|first| ptx.capability < first && first <= gpu.capability)
+    };
     let reason = if tally.usable() == 0 {
         let reason = fault(kernels, &tally, &name, gpu, node.driver);
         match (kernels.is_partial, kernels.is_loose) {
@@ -128,13 +134,23 @@ pub fn reason(kernels: &Kernels, node: Node) -> Option<Reason> {
             (true, _) => doubt(reason, "that is so in the part that was read"),
             (_, true) => doubt(reason, "it may load other code as it runs"),
         }
+    } else if let Some(ptx) = tally.best_ptx.filter(|ptx| tally.machine_code == 0 && is_refused(ptx)) {
+        let message =
+            format!("{name} has only PTX ({ptx}) for {}, which {} cannot load there", gpu.describe(), consumer.name);
+        Reason::new(Severity::Failure, Cause::NoKernelCode, message).error("a PTX JIT compilation failed (218)")
     } else if tally.has_gaps(kernels.holder) {
         let lacking =
             format!("{} of the {} groups of kernels in {name}", tally.total() - tally.usable(), tally.total());
         let message = format!("{lacking} cannot run on {}, and the job may or may not launch them", gpu.describe());
         let fault = fault(kernels, &tally, &name, gpu, node.driver);
         let cause = if tally.obstacle.is_some() { fault.cause } else { Cause::PartialKernelCode };
-        Reason { severity: Severity::Unknown, cause, message, ..fault }
+        // A stray source file that was built for nvcc's default architecture does not make a library usable.
+        let is_stray = tally.broad > STRAY_SHARE * tally.usable() && kernels.holder != Holder::Vendor;
+        if is_stray && !kernels.is_partial && !kernels.is_loose {
+            Reason { message: format!("{lacking} cannot run on {}", gpu.describe()), ..fault }
+        } else {
+            Reason { severity: Severity::Unknown, cause, message, ..fault }
+        }
     } else if let Some(ptx) = tally.best_ptx.filter(|_| tally.needs_jit(kernels.holder)) {
         let message =
             format!("{name} lacks machine code for {}, so the driver compiles its PTX ({ptx})", gpu.describe());

@@ -6,16 +6,24 @@
 mod catalogue;
 mod compat;
 mod compilers;
+mod components;
 mod driver;
 mod gpu;
+mod hardware;
 mod kernels;
+mod missing;
 mod reason;
+mod remedy;
 mod runtime;
 
+use std::collections::BTreeSet;
+
 use self::catalogue::Generation;
+pub use self::components::Component;
 pub use self::driver::{DriverVersion, Offer};
 pub use self::gpu::{Brand, Gpu, Unclear};
 pub use self::reason::{Cause, Reason, Severity, Verdict};
+pub use self::remedy::Demands;
 use crate::cuda::inspect::{Consumer, ConsumerKind, Facts, Remark, Toolkit};
 use crate::format::fatbin::Version;
 
@@ -27,6 +35,19 @@ const MINOR_CONSUMER_NOTES: usize = 5;
 pub struct Target {
     pub driver: Option<DriverVersion>,
     pub gpu: Option<Gpu>,
+    /// OCI's name for the node's processor.
+    pub architecture: Option<&'static str>,
+}
+
+impl Target {
+    /// The processor that was named, or that the GPU is built together with.
+    pub fn processor(&self) -> Option<&'static str> {
+        self.architecture.or_else(|| self.gpu.as_ref()?.processor())
+    }
+
+    pub fn is_amd(&self) -> bool {
+        self.gpu.as_ref().is_some_and(Gpu::is_amd)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -34,6 +55,8 @@ pub struct Judgement {
     pub verdict: Verdict,
     /// The gravest first.
     pub reasons: Vec<Reason>,
+    /// One for each of the facts' consumers, by itself.
+    pub verdicts: Vec<Verdict>,
     /// The one of the facts' drivers that the job should load in place of the host's.
     pub compat: Option<usize>,
     /// Those of the facts' drivers that could be loaded without harm.
@@ -45,6 +68,9 @@ pub struct Judgement {
 struct Node<'a> {
     driver: Option<&'a DriverVersion>,
     gpu: Option<Device<'a>>,
+    /// The image's processor.
+    architecture: Option<&'a str>,
+    demands: &'a Demands,
 }
 
 #[derive(Clone, Copy)]
@@ -64,19 +90,44 @@ impl Device<'_> {
 }
 
 pub fn judge(facts: &Facts, target: &Target) -> Judgement {
+    judge_among(facts, target, &Demands::of([target]))
+}
+
+/// The remedies suit all the targets that `demands` are of.
+pub fn judge_among(facts: &Facts, target: &Target, demands: &Demands) -> Judgement {
+    let amd = target.gpu.as_ref().filter(|gpu| gpu.is_amd());
+    if let Some(reason) = hardware::of_image(facts, target).or_else(|| hardware::on_amd(facts, &amd?.name)) {
+        let reasons = vec![reason];
+        let verdict = Verdict::of(&reasons);
+        let verdicts = vec![verdict; facts.consumers.len()];
+        return Judgement { verdict, reasons, verdicts, compat: None, harmless_drivers: Vec::new() };
+    }
     let gpu = target.gpu.as_ref().and_then(|gpu| {
         let capability = gpu.capability?;
         Some(Device { name: &gpu.name, capability, generation: catalogue::generation(capability) })
     });
     // With no driver given, the best case is the last one that supports the GPU.
     let last_driver = gpu.and_then(|gpu| gpu.generation?.last_branch?.to_string().parse().ok());
-    let host = Node { driver: target.driver.as_ref().or(last_driver.as_ref()), gpu };
+    let host = Node {
+        driver: target.driver.as_ref().or(last_driver.as_ref()),
+        gpu,
+        architecture: facts.architecture,
+        demands,
+    };
     let brand = target.gpu.as_ref().and_then(|gpu| gpu.brand);
     let compat::Choice { mut reasons, node, compat, harmless_drivers } = compat::choose(facts, host, brand);
 
     let hides_consumers = if facts.consumers.is_empty() { Severity::Unknown } else { Severity::Note };
     reasons.extend(facts.damage.iter().map(|damage| unreadable(hides_consumers, damage)));
-    let is_without_cuda = facts.consumers.is_empty() && facts.damage.is_empty();
+    reasons.extend(hardware::on_nvidia(facts));
+    let foreign = if facts.consumers.is_empty() { Severity::Note } else { Severity::Failure };
+    let binaries = facts.binaries_without_cuda.iter();
+    reasons.extend(binaries.filter_map(|(own, file)| hardware::of_binary(foreign, own, file, facts.architecture?)));
+    if !facts.doubts.is_empty() {
+        reasons.iter_mut().for_each(|reason| reason.severity = reason.severity.min(Severity::Unknown));
+        reasons.extend(facts.doubts.iter().map(|doubt| doubtful(doubt).remedy("name the program that the job runs")));
+    }
+    let is_without_cuda = facts.consumers.is_empty() && facts.damage.is_empty() && facts.doubts.is_empty();
     if is_without_cuda {
         let subject = if facts.is_about_program { "the program does not use" } else { "nothing was found that uses" };
         reasons.push(Reason::new(Severity::Note, Cause::NoCuda, format!("{subject} CUDA")));
@@ -84,8 +135,17 @@ pub fn judge(facts: &Facts, target: &Target) -> Judgement {
         reasons.extend(gpu.zip(target.driver.as_ref()).and_then(|(gpu, driver)| kernel_module(gpu, driver)));
         reasons.extend(unchecked(target));
     }
-    reasons.extend(minor_consumer_notes(facts, Node { driver: node.as_ref().or(host.driver), gpu }));
-    reasons.extend(facts.remarks.iter().map(|it| Reason::new(Severity::Note, Cause::Remark, &it.text).file(&it.file)));
+    let node = Node { driver: node.as_ref().or(host.driver), ..host };
+    if Verdict::of(&reasons) != Verdict::Fails {
+        reasons.extend(minor_consumer_notes(facts, node));
+    }
+    reasons.extend(
+        facts
+            .cpu_builds
+            .iter()
+            .chain(&facts.remarks)
+            .map(|it| Reason::new(Severity::Note, Cause::Remark, &it.text).file(&it.file)),
+    );
     reasons.sort_by_key(|reason| std::cmp::Reverse(reason.severity));
     let verdict = if is_without_cuda { Verdict::NoCuda } else { Verdict::of(&reasons) };
     if verdict == Verdict::Fails {
@@ -93,7 +153,8 @@ pub fn judge(facts: &Facts, target: &Target) -> Judgement {
         let is_beside_the_point = |it: &Reason| it.cause == Cause::Fits || it.severity == Severity::Limit;
         reasons.retain(|reason| reason.cause == Cause::ForwardCompatibility || !is_beside_the_point(reason));
     }
-    Judgement { verdict, reasons, compat, harmless_drivers }
+    let verdicts = verdicts(facts, &facts.consumers.iter().map(|it| of_consumer(it, node)).collect::<Vec<_>>());
+    Judgement { verdict, reasons: merged(reasons), verdicts, compat, harmless_drivers }
 }
 
 /// Whether a toolkit's runtime may start on the target, with the host's driver or with one of the image's.
@@ -104,14 +165,20 @@ pub fn could_run(toolkit: &Toolkit, facts: &Facts, target: &Target) -> bool {
 }
 
 fn of_consumer(consumer: &Consumer, node: Node) -> Vec<Reason> {
-    let mut reasons = runtime::reasons(consumer, node);
-    reasons.extend(consumer.kernels.iter().filter_map(|kernels| kernels::reason(kernels, node)));
+    if let Some(reason) = hardware::of_consumer(consumer, node.architecture) {
+        return vec![reason];
+    }
+    let mut reasons = missing::reasons(consumer);
+    reasons.extend(runtime::reasons(consumer, node));
+    reasons.extend(consumer.kernels.iter().filter_map(|kernels| kernels::reason(consumer, kernels, node)));
+    reasons.extend(consumer.doubts.iter().map(|doubt| doubtful(doubt).remedy("try it in a short job")));
     reasons.extend(compilers::reasons(consumer, node));
     reasons.extend(consumer.damage.iter().map(|damage| unreadable(Severity::Unknown, damage)));
     // A runtime that does not start hides whatever else the driver is too old for.
     if reasons.iter().any(is_driver_too_old) {
         reasons.retain(|reason| is_driver_too_old(reason) || !reason.cause.is_lifted_by_newer_driver());
     }
+    reasons.iter_mut().for_each(|reason| node.demands.advise(consumer, reason));
     reasons
 }
 
@@ -119,30 +186,72 @@ fn is_driver_too_old(reason: &Reason) -> bool {
     reason.cause == Cause::DriverTooOld && reason.severity == Severity::Failure
 }
 
+/// Each consumer's verdict, which is no better than that of a package which it requires.
+fn verdicts(facts: &Facts, all: &[Vec<Reason>]) -> Vec<Verdict> {
+    let with_required = |(consumer, own): (&Consumer, &Vec<Reason>)| {
+        let is_required = |other: &Consumer| other.module.as_ref().is_some_and(|it| consumer.requires.contains(it));
+        let required = facts.consumers.iter().zip(all).filter(|(other, _)| is_required(other));
+        required.map(|(_, reasons)| Verdict::of(reasons)).fold(Verdict::of(own), Verdict::max)
+    };
+    facts.consumers.iter().zip(all).map(with_required).collect()
+}
+
+/// What the job is sure to use must work. Of the rest, a failure is sure only if all of them fail.
 fn of_consumers(facts: &Facts, node: Node) -> Vec<Reason> {
     let mut all: Vec<Vec<Reason>> = facts.consumers.iter().map(|consumer| of_consumer(consumer, node)).collect();
-    let any = |is_so: fn(Verdict) -> bool| all.iter().any(|reasons| is_so(Verdict::of(reasons)));
-    let (any_runs, any_fails, any_unknown) =
-        (any(Verdict::runs), any(|it| it == Verdict::Fails), any(|it| it == Verdict::Unknown));
-    if facts.are_alternatives && (any_runs || any_unknown && any_fails) {
-        // Of several libraries, those that do not fit are the optional ones. Programs have no such excuse.
-        let is_optional = any_runs && facts.consumers.iter().all(|consumer| consumer.kind == ConsumerKind::Library);
-        for reason in all.iter_mut().filter(|reasons| !Verdict::of(reasons).runs()).flatten() {
-            reason.severity = Severity::Note;
-        }
-        if any_fails && !is_optional {
-            let message = "the image has several users of CUDA, and only some of them fail here";
-            let remedy = "name the program to check: gpurun check IMAGE PROGRAM";
-            all.push(vec![Reason::new(Severity::Unknown, Cause::Ambiguous, message).remedy(remedy)]);
+    let verdicts = verdicts(facts, &all);
+    if verdicts.iter().all(|verdict| *verdict == Verdict::Fails) {
+        return all.concat();
+    }
+    // Of several libraries, those that do not fit are the optional ones. Programs and packages have no such excuse.
+    let any_runs = verdicts.iter().any(|verdict| verdict.runs());
+    let is_excused = any_runs && facts.consumers.iter().all(|consumer| consumer.kind == ConsumerKind::Library);
+    let mut doubtful = Vec::new();
+    for ((consumer, reasons), verdict) in facts.consumers.iter().zip(&mut all).zip(&verdicts) {
+        if consumer.is_optional && !verdict.runs() {
+            let stays = consumer.kind == ConsumerKind::Package || !any_runs && *verdict == Verdict::Unknown;
+            let most = if stays { Severity::Unknown } else { Severity::Note };
+            reasons.iter_mut().for_each(|reason| reason.severity = reason.severity.min(most));
+            doubtful.extend((*verdict == Verdict::Fails && !is_excused).then_some(consumer));
         }
     }
-    let mut reasons: Vec<Reason> = Vec::new();
-    for reason in all.into_iter().flatten() {
-        if !reasons.contains(&reason) {
-            reasons.push(reason);
+    let (message, remedy) = match doubtful.first() {
+        None => return all.concat(),
+        Some(first) if first.kind == ConsumerKind::Package => (
+            "only some of the packages fail here, and the job may not import those",
+            "give the job's command: gpurun check IMAGE python SCRIPT",
+        ),
+        Some(_) => (
+            "the image has several users of CUDA, and only some of them fail here",
+            "name the program to check: gpurun check IMAGE PROGRAM",
+        ),
+    };
+    all.insert(0, vec![Reason::new(Severity::Unknown, Cause::Ambiguous, message).remedy(remedy)]);
+    all.concat()
+}
+
+/// Programs that load one library have the same to say of it.
+fn merged(reasons: Vec<Reason>) -> Vec<Reason> {
+    let mut groups: Vec<(Reason, BTreeSet<String>)> = Vec::new();
+    for reason in reasons {
+        let is_alike = |(first, _): &&mut (Reason, _)| {
+            let is_of_runtime =
+                matches!(reason.cause, Cause::Fits | Cause::DriverTooOld | Cause::MinorVersionCompatibility);
+            let is_same_text =
+                |text: &str| text.split_once(' ').map(|it| it.1) == reason.message.split_once(' ').map(|it| it.1);
+            (first.severity, first.cause, &first.file) == (reason.severity, reason.cause, &reason.file)
+                && (first.message == reason.message || is_of_runtime && is_same_text(&first.message))
+        };
+        match groups.iter_mut().find(is_alike) {
+            Some((_, messages)) => drop(messages.insert(reason.message)),
+            None => groups.push((reason.clone(), [reason.message].into())),
         }
     }
-    reasons
+    let counted = |(reason, messages): (Reason, BTreeSet<String>)| match messages.len() - 1 {
+        0 => reason,
+        others => Reason { message: format!("{} (and so for {others} more)", reason.message), ..reason },
+    };
+    groups.into_iter().map(counted).collect()
 }
 
 fn minor_consumer_notes(facts: &Facts, node: Node) -> Vec<Reason> {
@@ -150,7 +259,7 @@ fn minor_consumer_notes(facts: &Facts, node: Node) -> Vec<Reason> {
         let is_fault = |reason: &Reason| reason.severity == Severity::Failure || reason.cause == Cause::Unreadable;
         let reason = of_consumer(consumer, node).into_iter().filter(is_fault).max_by_key(|reason| reason.severity)?;
         let message = format!("not counted, since it is not the main use: {}", reason.message);
-        Some(Reason { severity: Severity::Note, message, ..reason })
+        Some(Reason { severity: Severity::Note, message, remedy: None, ..reason })
     };
     let mut notes: Vec<Reason> = facts.minor_consumers.iter().filter_map(gravest).collect();
     if notes.len() > MINOR_CONSUMER_NOTES + 1 {
@@ -159,6 +268,10 @@ fn minor_consumer_notes(facts: &Facts, node: Node) -> Vec<Reason> {
         notes.push(Reason::new(Severity::Note, Cause::Remark, message));
     }
     notes
+}
+
+fn doubtful(doubt: &Remark) -> Reason {
+    Reason::new(Severity::Unknown, Cause::Ambiguous, &doubt.text).file(&doubt.file)
 }
 
 fn unreadable(severity: Severity, damage: &Remark) -> Reason {

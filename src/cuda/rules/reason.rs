@@ -45,6 +45,8 @@ pub enum Cause {
     CompilerLacksGpu,
     CompilerNewerThanDriver,
     MissingLibrary,
+    WrongArchitecture,
+    OtherMaker,
     Unreadable,
     UnknownToolkit,
     UnknownGpu,
@@ -85,7 +87,7 @@ impl Verdict {
     }
 
     pub fn runs(self) -> bool {
-        self <= Verdict::WorksWithLimits
+        matches!(self, Verdict::Works | Verdict::WorksWithLimits)
     }
 }
 

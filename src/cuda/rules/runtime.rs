@@ -1,19 +1,20 @@
-//! The CUDA runtime against the driver, the toolkit against the GPU, and the libraries that must be there.
+//! The CUDA runtime against the driver, the toolkit against the GPU.
 
 use super::{Device, Node};
-use crate::cuda::inspect::{Consumer, ConsumerKind, Holder, MissingLibrary, Toolkit};
+use crate::cuda::inspect::{Consumer, ConsumerKind, Holder, Toolkit};
 use crate::cuda::rules::catalogue::{self, GENERATIONS, RELEASES};
 use crate::cuda::rules::{Cause, DriverVersion, Reason, Severity};
 use crate::format::fatbin::Version;
 
 /// From this major version on, a runtime works on every driver of its own major version.
-const FIRST_WITH_MINOR_COMPATIBILITY: u32 = 11;
+pub const FIRST_WITH_MINOR_COMPATIBILITY: u32 = 11;
 pub const NO_KERNEL_IMAGE: &str = "no kernel image is available for execution on the device (209)";
 
 pub fn reasons(consumer: &Consumer, node: Node) -> Vec<Reason> {
-    let mut reasons: Vec<Reason> = consumer.missing.iter().map(missing).collect();
+    let mut reasons = Vec::new();
+    let is_settled_by_compiler = consumer.compilers.iter().any(|compiler| Some(compiler.kind) == consumer.relies_on);
     let Some(toolkit) = toolkit_of(consumer) else {
-        let is_explained = !reasons.is_empty() || !consumer.damage.is_empty();
+        let is_explained = !consumer.missing.is_empty() || !consumer.damage.is_empty() || is_settled_by_compiler;
         if !is_explained && (consumer.has_runtime || consumer.kernels.is_empty()) {
             let what = if consumer.kernels.is_empty() {
                 "neither its toolkit nor its kernel code"
@@ -29,10 +30,12 @@ pub fn reasons(consumer: &Consumer, node: Node) -> Vec<Reason> {
         }
         return reasons;
     };
-    reasons.extend(node.driver.map(|driver| against_driver(consumer, &toolkit, driver)));
+    // What has no runtime and only runs a compiler asks nothing of the driver but to load the result.
+    let is_only_compiler = is_settled_by_compiler && !consumer.has_runtime && consumer.kernels.is_empty();
+    let driver = node.driver.filter(|driver| !is_only_compiler || is_too_new(&toolkit, driver));
+    reasons.extend(driver.map(|driver| against_driver(consumer, &toolkit, driver)));
     let has_own_kernels = consumer.kernels.iter().any(|it| it.holder != Holder::Vendor && !it.is_partial);
-    let is_generic = matches!(consumer.kind, ConsumerKind::Framework | ConsumerKind::Toolkit);
-    let is_settled_by_compiler = consumer.compilers.iter().any(|compiler| Some(compiler.kind) == consumer.relies_on);
+    let is_generic = matches!(consumer.kind, ConsumerKind::Package | ConsumerKind::Toolkit);
     if is_generic && !has_own_kernels && !is_settled_by_compiler {
         reasons.extend(node.gpu.and_then(|gpu| against_gpu(consumer, &toolkit, gpu)));
     }
@@ -139,19 +142,4 @@ fn against_gpu(consumer: &Consumer, toolkit: &Toolkit, gpu: Device) -> Option<Re
         return None;
     };
     Some(reason.file(&toolkit.evidence))
-}
-
-fn missing(library: &MissingLibrary) -> Reason {
-    let MissingLibrary { soname, needed_by, found_at } = library;
-    let needs = format!("{} needs {soname}", needed_by.file_name().unwrap_or_default().display());
-    let reason = match found_at.as_deref().and_then(|path| path.parent()) {
-        None => Reason::new(Severity::Failure, Cause::MissingLibrary, format!("{needs}, and the image lacks it"))
-            .remedy("install it in the image: only the driver comes from the node"),
-        Some(folder) => {
-            let message = format!("{needs}, which is in the image but not on the loader's path");
-            let remedy = format!("see that LD_LIBRARY_PATH has {}", folder.display());
-            Reason::new(Severity::Unknown, Cause::MissingLibrary, message).remedy(remedy)
-        }
-    };
-    reason.file(needed_by).error(format!("{soname}: cannot open shared object file: No such file or directory"))
 }

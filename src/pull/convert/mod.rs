@@ -46,12 +46,16 @@ struct Description<'a> {
 }
 
 pub fn from_layers(
+    fetch: &super::Fetch,
     layers: &[Layer],
     configuration: &Configuration,
     provenance: Provenance,
     target: &AtomicFile,
     conversion: Conversion,
 ) -> Result<()> {
+    if let Some(excerpting) = &fetch.excerpting {
+        return excerpting.take(layers, configuration, target);
+    }
     let description = Description {
         provenance,
         architecture: configuration.architecture().unwrap_or(image::architecture::native()),

@@ -25,7 +25,7 @@ use self::stream::ReadAhead;
 use self::tarball::Entry;
 use crate::format::digest::Hasher;
 use crate::format::region::{Region, RegionReader};
-use crate::format::squashfs::write::{Body, Catalogue, MAX_FILE_SIZE, MAX_NODES, NodeIndex, Writer};
+use crate::format::squashfs::write::{Body, Catalogue, ContentId, MAX_FILE_SIZE, MAX_NODES, NodeIndex, Writer};
 use crate::report::message;
 use crate::report::progress::Task;
 
@@ -64,8 +64,19 @@ impl Totals {
     }
 }
 
+/// Where the content of files goes.
+pub trait Store {
+    fn store(&mut self, path: &[u8], content: &mut dyn Read, size: u64) -> Result<ContentId>;
+}
+
+impl Store for Writer {
+    fn store(&mut self, _: &[u8], content: &mut dyn Read, size: u64) -> Result<ContentId> {
+        Ok(self.add(content, size)?)
+    }
+}
+
 /// Takes the lowest layer first.
-pub fn flatten(layers: &[Layer], writer: &mut Writer, task: &Task) -> Result<Catalogue> {
+pub fn flatten(layers: &[Layer], writer: &mut dyn Store, task: &Task) -> Result<Catalogue> {
     let mut catalogue = Catalogue::default();
     let mut unread = Vec::new();
     for (layer, changes) in layers.iter().zip(read_from_the_top(layers, writer, task)?.into_iter().rev()) {
@@ -77,7 +88,7 @@ pub fn flatten(layers: &[Layer], writer: &mut Writer, task: &Task) -> Result<Cat
         if !files.is_empty() {
             read(layer, None, |number, entry, content| {
                 if let Some(&node) = files.get(&number) {
-                    catalogue.node_mut(node).body = Body::File(writer.add(content, entry.size)?);
+                    catalogue.node_mut(node).body = Body::File(writer.store(&entry.path, content, entry.size)?);
                 }
                 Ok(())
             })?;
@@ -86,7 +97,7 @@ pub fn flatten(layers: &[Layer], writer: &mut Writer, task: &Task) -> Result<Cat
     Ok(catalogue)
 }
 
-fn read_from_the_top(layers: &[Layer], writer: &mut Writer, task: &Task) -> Result<Vec<Vec<Change>>> {
+fn read_from_the_top(layers: &[Layer], writer: &mut dyn Store, task: &Task) -> Result<Vec<Vec<Change>>> {
     let mut read_layers: Vec<Vec<Change>> = Vec::new();
     let (mut shadow, mut totals) = (Shadow::default(), Totals::default());
     for layer in layers.iter().rev() {
@@ -100,7 +111,7 @@ fn read_from_the_top(layers: &[Layer], writer: &mut Writer, task: &Task) -> Resu
             let Change { path, effect } = Change::of(entry)?;
             let effect = match effect {
                 Effect::AddUnread(mut node) if !shadow.hides(&path) => {
-                    node.body = Body::File(writer.add(content, size)?);
+                    node.body = Body::File(writer.store(&path, content, size)?);
                     Effect::Add(node)
                 }
                 other => other,

@@ -75,7 +75,8 @@ fn pull_from(
         let start = |_| std::thread::Builder::new().spawn_scoped(scope, || downloads.work());
         let started: Vec<_> = (0..PARALLEL_DOWNLOADS).map(start).collect();
         started.into_iter().reduce(Result::or).transpose().context("cannot start a thread to download with")?;
-        let outcome = convert::from_layers(&layers.collect::<Vec<_>>(), &configuration, provenance, &file, conversion);
+        let outcome =
+            convert::from_layers(fetch, &layers.collect::<Vec<_>>(), &configuration, provenance, &file, conversion);
         let _ = downloads.failure.set("the conversion has ended".into());
         outcome
     })?;

@@ -106,7 +106,7 @@ fn no_change_to_a_programs_tables_makes_it_work_on_a_gpu_that_it_has_no_code_for
     let scratch = Scratch::new();
     let root = Root::new(&scratch);
     let whole = std::fs::read(root.compile("app", with_kernels(real("12.0-sm_80"))).path("app")).unwrap();
-    let target = Target { driver: NEW.parse().ok(), gpu: Gpu::named("h100").ok() };
+    let target = Target { driver: NEW.parse().ok(), gpu: Gpu::named("h100").ok(), architecture: None };
     let changes = prop::collection::vec((-2200..800isize, any::<u8>()), 1..60);
     let property = |changes: Vec<(isize, u8)>| {
         let mut bytes = whole.clone();
@@ -115,8 +115,10 @@ fn no_change_to_a_programs_tables_makes_it_work_on_a_gpu_that_it_has_no_code_for
             .for_each(|(position, byte)| bytes[position.rem_euclid(whole.len() as isize) as usize] = byte);
         std::fs::write(root.path("app"), bytes).unwrap();
         let image = Image::open(&root.path("")).unwrap();
-        let facts = Inspector::new(&image, Depth::Full, &[Version::new(9, 0)]).program("/app".as_ref());
-        prop_assert!(facts.is_none_or(|facts| judge(&facts, &target).verdict != Verdict::Works));
+        let (image, job) = (job::Root::of(&image), Job { command: vec!["/app".into()], ..Job::default() });
+        let view = View::new(image.tree.clone(), &job);
+        let (facts, _) = Inspector::new(&view, &image, &job, Depth::Full, &[Version::new(9, 0)]).facts();
+        prop_assert!(judge(&facts, &target).verdict != Verdict::Works);
         Ok(())
     };
     runner(300).run(&changes, property).unwrap();

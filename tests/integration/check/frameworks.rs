@@ -5,10 +5,6 @@ use crate::support::*;
 
 const NEW: &str = "580.65.06";
 
-fn package(path: &str) -> String {
-    format!("{PACKAGES}/{path}")
-}
-
 fn banner(release: &str) -> String {
     format!("ptxas\0Cuda compilation tools, release {release}, V{release}.88\0")
 }
@@ -80,7 +76,10 @@ fn jax_fails_with_a_ptxas_that_is_older_than_the_gpu() {
     let scratch = Scratch::new();
     let root = Root::new(&scratch);
     root.compile(&package("jax_plugins/xla_cuda12/xla_cuda_plugin.so"), with_kernels(made_up("80,90,90@8.4")));
-    root.check(NEW, "h100").is("fails").has("failure", &["jax[cuda]"]);
+    root.check(NEW, "h100").is("fails").has("failure", &["jax[cuda12]"]);
+    for name in ["cudnn.so.9", "cublas.so.12", "cufft.so.11", "cusparse.so.12", "cupti.so.12"] {
+        root.write(&format!("usr/lib/lib{name}"), "");
+    }
     root.write(&package("nvidia/cuda_runtime/lib/libcudart.so.12"), "")
         .write(&package("nvidia_cuda_runtime_cu12-12.4.127.dist-info/METADATA"), "")
         .write(&package("nvidia/cuda_nvcc/bin/ptxas"), "")
@@ -102,8 +101,13 @@ fn tensorflow_is_read_from_its_build_information_and_all_its_kernels() {
     describe("('cuda_version', '12.3'), ('is_cuda_build', True)").check("470.57.02", "a100").is("fails");
     let library = Binary { data: made_up("80,80@8.3"), ..with_kernels(made_up("80,90")) };
     root.toolkit("12.3").compile(&package("tensorflow/libtensorflow_cc.so.2"), library);
+    root.check(NEW, "a100").is("fails").has("failure", &["libcudnn.so.9", "tensorflow[and-cuda]"]);
+    for name in ["cudnn.so.9", "cublas.so.12", "cublasLt.so.12", "cufft.so.11", "cusolver.so.11", "cusparse.so.12"] {
+        root.write(&format!("usr/lib/lib{name}"), "");
+    }
     root.check(NEW, "a100").is("works");
     root.check(NEW, "h100").is("works-with-limits").has("limit", &["JIT"]);
+    root.check(NEW, "RTX 5090").is("fails").has("failure", &["(218)"]);
 }
 
 #[test]
@@ -115,14 +119,15 @@ fn cupy_depends_on_its_nvrtc() {
     root.write("usr/local/cuda/lib64/libnvrtc.so.12", banner("12.4"));
     root.check(NEW, "h100").is("works");
     root.check(NEW, "b200").is("works-with-limits").has("limit", &["NVRTC 12.4, which is older than b200"]);
-    root.check("535.104.05", "h100").is("works-with-limits").has("limit", &["NVRTC 12.4", "(222)"]);
+    let by_minor_compatibility = root.check("535.104.05", "h100");
+    assert!(!by_minor_compatibility.is("works-with-limits").0.to_string().contains("(222)"), "it fetches a cubin");
 }
 
 #[test]
-fn every_framework_of_one_environment_must_work() {
+fn frameworks_of_one_environment_that_disagree_are_unknown() {
     require!(Program("cc"));
     let scratch = Scratch::new();
     let root = Root::new(&scratch);
     root.pytorch(PACKAGES, "11.8", made_up("80")).write(&package("jax_cuda12_plugin-0.4.30.dist-info/METADATA"), "");
-    root.check("520.61.05", "a100").is("fails").has("failure", &["JAX uses CUDA 12"]);
+    root.check("520.61.05", "a100").is("unknown").has("unknown", &["JAX uses CUDA 12"]);
 }

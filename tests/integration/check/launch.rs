@@ -49,10 +49,32 @@ fn decisions_are_remembered_but_never_for_an_image_that_changed() {
     node.run("gpurun image.sqfs old").exits(255);
     assert_eq!(decisions().len(), 2);
 
-    decisions().iter().for_each(|file| std::fs::write(file, "gpurun-cuda-1 0\n{").unwrap());
+    decisions().iter().for_each(|file| std::fs::write(file, "gpurun-cuda-2 0\n{").unwrap());
     node.run("gpurun image.sqfs old").exits(255);
     node.run("GPURUN_CACHEDIR=/proc/none gpurun image.sqfs fits").prints("ran\n").stderr_is("");
 
     root.compile("bin/old", with_kernels(real("12.0-sm_80"))).pack();
     node.run("gpurun image.sqfs old").prints("ran\n").stderr_is("");
+}
+
+#[test]
+fn a_launch_is_judged_by_its_script_and_again_when_that_or_a_bound_environment_changes() {
+    require_node!();
+    require!(Program("mksquashfs"));
+    let node = node_and_programs();
+    let (scratch, root) = (&node.scratch, Root::new(&node.scratch));
+    root.pytorch(PACKAGES, "13.0", made_up("80")).compile("usr/local/bin/python", Binary::default());
+    root.pytorch("../venv/lib/python3.12/site-packages", "12.4", made_up("80")).pack();
+    root.link("../venv/bin/python", "/usr/local/bin/python");
+    scratch.write("venv/pyvenv.cfg", "include-system-site-packages = false\n");
+    scratch.write("train.py", "import torch\n");
+    node.run("gpurun image.sqfs python train.py --lr 1").exits(255).stderr_has("PyTorch uses CUDA 13.0");
+    let in_venv = "gpurun --bind venv:/mnt image.sqfs /mnt/bin/python train.py";
+    node.run(in_venv).prints("ran\n").stderr_is("");
+
+    scratch.write("train.py", "import json\n");
+    node.run("gpurun image.sqfs python train.py --lr 2").prints("ran\n").stderr_has("warning");
+    scratch.write("train.py", "import torch\n");
+    root.pytorch("../venv/lib/python3.12/site-packages", "12.4", made_up("90"));
+    node.run(in_venv).prints("ran\n").stderr_has("warning").stderr_has("(209)");
 }

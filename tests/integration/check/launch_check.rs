@@ -1,7 +1,6 @@
 //! What the gate decides, for each kind of command.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 use gpurun::{CudaCheck, Decision, Image, Launch, decide_afresh};
 
@@ -14,11 +13,12 @@ const A100: &str = "NVIDIA A100-SXM4-40GB";
 const H100: &str = "NVIDIA H100 80GB HBM3";
 const GEFORCE: &str = "NVIDIA GeForce RTX 3090";
 
-fn decide(root: &Root, command: &str, driver: &str, gpus: &[&str], covered: &[PathBuf]) -> Decision {
+fn decide(root: &Root, command: &str, driver: &str, gpus: &[&str], binds: &[Mount]) -> Decision {
     let command: Vec<OsString> = command.split_whitespace().map(OsString::from).collect();
     let gpus: Vec<String> = gpus.iter().map(ToString::to_string).collect();
     let image = &Image::open(&root.path("")).unwrap();
-    decide_afresh(&Launch { image, command: &command, driver, gpus: &gpus, check: CudaCheck::Enforce, covered })
+    let job = &Job { command, binds: binds.to_vec(), ..Job::default() };
+    decide_afresh(&Launch { image, job, driver, gpus: &gpus, check: CudaCheck::Enforce, has_host_libraries: false })
 }
 
 fn reaction(decision: Decision) -> &'static str {
@@ -40,17 +40,19 @@ fn with_commands(scratch: &Scratch) -> Root<'_> {
 }
 
 #[test]
-fn an_image_whose_every_toolkit_needs_a_newer_driver_is_refused_whatever_the_command() {
+fn an_image_whose_every_toolkit_needs_a_newer_driver_is_refused_unless_the_command_uses_no_cuda() {
     require!(Program("cc"));
     let scratch = Scratch::new();
     let root = with_commands(&scratch);
     root.toolkit("12.4");
-    for command in ["", "ls", "python train.py", "./absent"] {
+    for command in ["", "python train.py", "./absent"] {
         assert_eq!(reacts(&root, command, OLD, &[A100]), "refuses", "{command}");
         assert_eq!(reacts(&root, command, OLD, &[]), "refuses", "{command}");
         assert_eq!(reacts(&root, command, "535.104.05", &[A100]), "silent", "{command}");
         assert_eq!(reacts(&root, command, "700.1", &["NVIDIA Z900"]), "silent", "{command}");
     }
+    assert_eq!(reacts(&root, "ls", OLD, &[A100]), "warns");
+    assert_eq!(reacts(&root, "python -c print()", OLD, &[A100]), "warns");
 }
 
 #[test]
@@ -59,8 +61,11 @@ fn nothing_is_refused_that_an_older_toolkit_or_a_bind_may_let_run() {
     let scratch = Scratch::new();
     let root = with_commands(&scratch);
     root.toolkit("12.4");
-    assert_eq!(reaction(decide(&root, "python", OLD, &[A100], &["/usr/local/cuda".into()])), "warns");
-    assert_eq!(reaction(decide(&root, "python", OLD, &[A100], &["/data".into()])), "refuses");
+    scratch.write("older/lib64/libcudart.so.11.2.152", "");
+    let on = |target: &str| [Mount { source: scratch.path("older"), image: None, target: target.into() }];
+    assert_eq!(reaction(decide(&root, "python", OLD, &[A100], &on("/usr/local/cuda"))), "silent");
+    assert_eq!(reaction(decide(&root, "python", OLD, &[A100], &on("/data"))), "refuses");
+    assert_eq!(reaction(decide(&root, "/data/absent", OLD, &[A100], &on("/data"))), "warns");
     root.compile("bin/old", Binary { source: STATIC_RUNTIME, ..with_kernels(made_up("80,80@7.2")) });
     assert_eq!(reacts(&root, "old", OLD, &[A100]), "silent");
     root.pytorch("srv/project/venv/lib/python3.9/site-packages", "11.2", made_up("80"));

@@ -3,9 +3,11 @@
 mod damage;
 mod examples;
 mod frameworks;
+mod jobs;
 mod launch;
 mod launch_check;
 mod output;
+mod packages;
 mod programs;
 mod root;
 mod toolkits;

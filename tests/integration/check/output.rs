@@ -54,9 +54,16 @@ fn the_status_tells_a_failing_target_from_a_check_that_could_not_be_made() {
     let scratch = cuda_12_4();
     scratch.write("page.sif", "<html>");
     scratch.mkdir("plain/bin");
+    scratch.mkdir("empty");
     let cases = [
         ("--driver 550.54.15 --gpu a100 --strict root", 0),
-        ("--driver 460.32.03 --gpu a100 --strict plain", 0),
+        ("--driver 460.32.03 --gpu a100 --strict plain", 1),
+        ("--driver 460.32.03 --gpu a100 plain", 1),
+        ("--driver 460.32.03 --gpu a100 --fail-on fails plain", 0),
+        ("--driver 460.32.03 --gpu a100 --fail-on no-cuda,unknown root", 0),
+        ("--driver 535.104.05 --gpu a100 --fail-on works-with-limits root", 1),
+        ("--gpu a100 --fail-on sometimes root", 2),
+        ("--gpu a100 empty", 2),
         ("--driver 535.104.05 --gpu a100 root", 0),
         ("--driver 535.104.05 --gpu a100 --strict root", 1),
         ("--driver 550.54.15 --gpu 'NVIDIA Z900' root", 0),
@@ -158,4 +165,77 @@ fn every_kind_of_image_is_checked_without_fuse_or_user_namespaces() {
         let job = scratch.bash(format!("{restricted} gpurun check --driver 460.32.03 --gpu a100 {image}"));
         job.prelude("mount --bind /dev/null /dev/fuse").run().exits(1).stdout_has("CUDA 12.4");
     }
+}
+
+#[test]
+fn a_check_that_cannot_be_made_still_writes_its_report() {
+    require!(Program("python3"));
+    let scratch = cuda_12_4();
+    for arguments in
+        ["--gpu a100 absent.sif", "--gpu a1oo root", "--no-such-flag root", "--gpu a100 root python '<&.py'"]
+    {
+        let json = scratch.bash(format!("gpurun check --format json {arguments}")).run();
+        json.exits(2)
+            .check(json.json()["error"]["message"].is_string() && json.json()["results"][0].is_null(), "an error");
+        let junit = scratch.bash(format!("gpurun check --format=junit {arguments}")).run();
+        let count =
+            "import sys, xml.etree.ElementTree as E; print(len(E.parse(sys.stdin).findall('*/testcase/error')))";
+        scratch.command("python3").args(["-c", count]).stdin(junit.exits(2).stdout.clone()).run().prints("1\n");
+    }
+}
+
+#[test]
+fn the_sites_targets_file_is_the_default() {
+    let scratch = cuda_12_4();
+    scratch.write("site/targets.toml", CLUSTER);
+    scratch.bash("GPURUN_CONFDIR=site gpurun check root").run().exits(1).stdout_has("old ").stdout_has("sbatch");
+    scratch.bash("GPURUN_CONFDIR=site gpurun check --gpu h100 root").run().succeeds();
+}
+
+#[test]
+fn many_programs_on_one_library_give_one_reason_and_a_short_report() {
+    require!(Program("cc"));
+    let scratch = cuda_12_4();
+    let root = Root::new(&scratch);
+    root.compile("usr/lib/libmodel.so", with_kernels(made_up("80"))).compile("opt/tool", needing(&["libmodel.so"]));
+    for number in 0..40 {
+        root.write(&format!("opt/tool-{number}"), std::fs::read(root.path("opt/tool")).unwrap());
+    }
+    for gpu in ["a100", "h100"] {
+        let report = scratch.bash(format!("gpurun check --driver 535 --gpu {gpu} root")).run().stdout;
+        assert!(report.lines().count() < 24 && report.matches("libmodel.so has").count() == 1, "{report}");
+    }
+}
+
+#[test]
+fn an_oci_image_is_read_from_its_layers_and_gives_the_report_of_its_tree() {
+    require!(Program("cc"), Program("umoci"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    // Large enough for the later payloads to be left out.
+    let mut large = made_up("80");
+    let payload: u64 = 3 << 20;
+    large[8..16].copy_from_slice(&(64 + payload).to_le_bytes());
+    large[24..32].copy_from_slice(&payload.to_le_bytes());
+    large.resize(16 + 64 + payload as usize, 7);
+    let kernels = [large.repeat(5), made_up("80,90")].concat();
+    root.python().package("solver", Binary { needs: &["libcudart.so.12"], ..with_kernels(kernels) });
+    root.write("opt/cuda/libcudart.so.12", "").write("app/run.py", "import solver\n");
+    root.package("old", with_kernels(made_up("35")));
+    let make = format!(
+        "umoci init --layout layout; umoci new --image layout:v1; umoci insert --rootless --image layout:v1 root /
+         umoci insert --rootless --image layout:v1 --whiteout /{PACKAGES}/old; rm -r root/{PACKAGES}/old
+         umoci config --image layout:v1 --config.env LD_LIBRARY_PATH=/opt/cuda"
+    );
+    scratch.bash(make).run().succeeds();
+    for (gpu, verdict) in [("a100", "works"), ("h100", "unknown"), ("t4", "fails")] {
+        for command in ["", "python /app/run.py"] {
+            let of_tree = root.check_job(&format!("--env LD_LIBRARY_PATH=/opt/cuda root {command}"), "580", gpu);
+            assert_eq!(root.check_job(&format!("oci:layout:v1 {command}"), "580", gpu).is(verdict).0, of_tree.0);
+        }
+    }
+    scratch.bash("find . \"$GPURUN_CACHEDIR\" -name '*.sif' 2>/dev/null; true").run().stdout_is("");
+    // The same variables, as a conversion writes them.
+    scratch.bash("gpurun build image.sif oci:layout:v1").run().succeeds();
+    root.check_job("image.sif", "580", "a100").is("works");
 }

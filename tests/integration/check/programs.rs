@@ -119,7 +119,7 @@ fn a_cuda_library_that_the_image_lacks_is_a_failure_but_the_drivers_are_not() {
     root.compile("app", Binary { needs, ..with_kernels(real("12.0-sm_80")) });
     root.check(NEW, "a100").is("fails").has("failure", &["libcublas.so.12: cannot open shared object file"]);
     root.write("opt/blas/libcublas.so.12", "").write("etc/ld.so.cache", "glibc-ld.so.cache1.1");
-    root.check(NEW, "a100").is("unknown").has("unknown", &["LD_LIBRARY_PATH has /opt/blas"]);
+    root.check(NEW, "a100").is("fails").has("failure", &["LD_LIBRARY_PATH has /opt/blas"]);
     root.variables(&[("LD_LIBRARY_PATH", "/opt/blas")]).check(NEW, "a100").is("works");
     root.write("lib/libc.so.6", "").write("lib/libm.so.6", "").check(NEW, "a100").has("note", &["needs libdl.so.2"]);
 }

@@ -12,6 +12,10 @@ pub const PACKAGES: &str = "usr/local/lib/python3.12/site-packages";
 /// What stays of a static runtime in a stripped program.
 pub const STATIC_RUNTIME: &str = r#"const char *mark = "libcuda.so.1: CUDA driver version is insufficient for it";"#;
 
+pub fn package(path: &str) -> String {
+    format!("{PACKAGES}/{path}")
+}
+
 /// One of the fatbins that nvcc built.
 pub fn real(name: &str) -> Vec<u8> {
     std::fs::read(repository(format!("tests/integration/check/fatbins/{name}.fatbin"))).unwrap()
@@ -145,6 +149,32 @@ impl<'a> Root<'a> {
         check(self.scratch, &self.path(""), driver, gpu, None)
     }
 
+    /// `words` are the flags of the launch, the image and the command, for bash.
+    #[track_caller]
+    pub fn check_job(&self, words: &str, driver: &str, gpu: &str) -> Answer {
+        let outcome =
+            self.scratch.bash(format!("gpurun check --format=json --driver {driver} --gpu '{gpu}' {words}")).run();
+        outcome.check(outcome.json()["error"].is_null(), "the check is made");
+        Answer(outcome.json()["results"][0].clone())
+    }
+
+    /// A system with a C library, and Python with the folder [`PACKAGES`].
+    pub fn python(&self) -> &Self {
+        self.write("usr/local/bin/python3.12", "").link("usr/local/bin/python", "python3.12").write("lib/libc.so.6", "")
+    }
+
+    /// A package with one compiled module.
+    pub fn package(&self, name: &str, module: Binary) -> &Self {
+        self.write(&package(&format!("{name}/__init__.py")), "")
+            .compile(&package(&format!("{name}/_C.abi3.so")), module)
+    }
+
+    /// What pip records of a package.
+    pub fn record(&self, name_and_version: &str, requirements: &[&str]) -> &Self {
+        let lines: String = requirements.iter().map(|it| format!("Requires-Dist: {it}\n")).collect();
+        self.write(&package(&format!("{name_and_version}.dist-info/METADATA")), lines)
+    }
+
     #[track_caller]
     pub fn check_program(&self, program: &str, driver: &str, gpu: &str) -> Answer {
         check(self.scratch, &self.path(""), driver, gpu, Some(program))
@@ -159,7 +189,7 @@ pub fn check(scratch: &Scratch, image: &Path, driver: &str, gpu: &str, program: 
     let outcome =
         scratch.gpurun(["check", "--format=json", "--driver", driver, "--gpu", gpu]).arg(image).args(program).run();
     let result = outcome.json()["results"][0].clone();
-    outcome.exits((result["verdict"] == "fails").into());
+    outcome.exits((result["verdict"] == "fails" || result["verdict"] == "no-cuda").into());
     Answer(result)
 }
 

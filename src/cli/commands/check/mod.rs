@@ -1,27 +1,38 @@
-//! `gpurun check`: says whether an image will run on given drivers and GPUs.
+//! `gpurun check`: says whether a job will run on given drivers and GPUs.
 
+pub mod job;
 mod output;
 mod targets;
 mod targets_file;
 
-use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Error, Result};
+use clap::ValueEnum;
 
 use self::output::{Format, Outcome, Report};
-use crate::cuda::inspect::{Command, Consumer, Depth, Facts, Inspector, Remark};
-use crate::cuda::rules::judge;
-use crate::report::{self, message};
+use crate::cuda::inspect::Facts;
+use crate::cuda::rules::{Demands, Verdict, judge_among};
+use crate::format::oci::Platform;
+use crate::report::{self, Message, message};
 use crate::request::fetch::FetchFlags;
+use crate::request::launch::Request;
+use crate::request::options::Options;
 use crate::request::settings::Settings;
+use crate::request::{Action, Persona};
 
 const A_TARGET_FAILS: u8 = 1;
+/// The flags of a launch that change which files the job finds.
+pub const LAUNCH_FLAGS: &[&str] =
+    &["bind", "mount", "overlay", "home", "no-home", "cwd", "contain", "containall", "cleanenv", "env", "env-file"];
 
-/// Say whether an image will run on a driver and a GPU
+/// Say whether a job will run on a driver and a GPU
 ///
-/// Reads the toolkits and the kernel code in the image. It runs nothing, and needs no GPU, FUSE or user namespace. With
-/// no target it checks against this node. The status is 0 unless a target fails (1) or the check could not be made (2).
+/// Follows the command to the programs and Python packages that it uses, and reads their toolkits and kernel code. It
+/// runs nothing, and needs no GPU, FUSE or user namespace. With no target it checks against the site's targets file, or
+/// else this node. The status is 0 unless a target fails or has no CUDA to use (1), or the check could not be made (2).
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
     /// The driver's version, such as 550.54.15
@@ -33,66 +44,83 @@ pub struct Arguments {
     /// A TOML file of a cluster's node types
     #[arg(long, value_name = "FILE")]
     targets: Option<PathBuf>,
+    /// Check against this node, although the site has a targets file
+    #[arg(long, conflicts_with_all = ["driver", "gpu", "targets"])]
+    this_node: bool,
     /// How to print the verdicts
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: Format,
-    /// Count works-with-limits and unknown as failures
+    /// The verdicts that give status 1
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "fails,no-cuda", value_parser = verdict)]
+    fail_on: Vec<Verdict>,
+    /// Also count works-with-limits and unknown as failures
     #[arg(long)]
     strict: bool,
     /// An image file, a directory or a reference such as docker://ubuntu
     image: OsString,
-    /// Judge this program in the image and the libraries that it loads
-    program: Option<OsString>,
+    /// The job's command line; flags end here
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
     #[command(flatten)]
     fetch: FetchFlags,
 }
 
-pub fn run(arguments: Arguments, settings: &Settings) -> Result<u8> {
-    let fetch = arguments.fetch.resolve()?;
-    let nodes = targets::collect(&arguments.driver, &arguments.gpu, arguments.targets.as_deref(), settings)?;
-    let image = crate::pull::open(&arguments.image, &fetch, settings)?;
+fn verdict(text: &str) -> Result<Verdict, String> {
+    let all = [Verdict::Fails, Verdict::NoCuda, Verdict::Unknown, Verdict::WorksWithLimits];
+    let named = all.into_iter().find(|verdict| verdict.name().eq_ignore_ascii_case(text.trim()));
+    named.ok_or_else(|| format!("the verdicts are {}", all.map(Verdict::name).join(", ")))
+}
+
+pub fn run(arguments: Arguments, options: &Options, settings: &Settings) -> Result<u8> {
+    let Arguments { driver, gpu, targets, this_node, format, mut fail_on, strict, image, command, fetch } = arguments;
+    let action = if command.is_empty() { Action::Run(Vec::new()) } else { Action::Exec(command.clone()) };
+    let mut request = Request::resolve(Persona::current(), image.clone(), action, options, fetch.resolve()?)?;
+    if let Some(flag) = ["--targets", "--driver", "--fail-on"].iter().find(|flag| command.iter().any(|it| it == **flag))
+    {
+        report::warning(
+            message!("{flag} stands after the command, so it is the job's").hint("put check's flags first"),
+        );
+    }
+    let nodes = match this_node {
+        true => targets::this_node(settings)?,
+        false => targets::collect(&driver, &gpu, targets.as_deref(), settings)?,
+    };
     let capabilities: Vec<_> = nodes.iter().filter_map(|node| node.target.gpu.as_ref()?.capability).collect();
-    let inspector = Inspector::new(&image, Depth::Full, &capabilities);
-    let facts = match &arguments.program {
-        Some(program) => facts_of_program(&inspector, program, &arguments.image)?,
-        None => inspector.image(None),
-    };
-    let report = Report {
-        image: &arguments.image,
-        program: arguments.program.as_deref(),
-        facts: &facts,
-        is_strict: arguments.strict,
-        outcomes: nodes.iter().map(|node| Outcome { node, judgement: judge(&facts, &node.target) }).collect(),
-    };
-    report::output(report.render(arguments.format))?;
+    let usual = job::inspect(&request, &capabilities, settings)?;
+
+    // Each node would pull the image for its own processor. If there is none, the usual one shows what is wrong.
+    let mut by_processor: BTreeMap<&str, Option<Facts>> = BTreeMap::new();
+    if usual.is_from_layers && !request.fetch.platform.is_chosen {
+        let processors = nodes.iter().filter_map(|node| node.target.processor());
+        for processor in processors.filter(|it| Some(*it) != usual.facts.architecture) {
+            request.fetch.platform = Platform::new(Some(processor));
+            let inspect = || job::inspect(&request, &capabilities, settings).ok().map(|it| it.facts);
+            by_processor.entry(processor).or_insert_with(inspect);
+        }
+    }
+    let demands = Demands::of(nodes.iter().map(|node| &node.target));
+    let outcomes = nodes.iter().map(|node| {
+        let facts = node.target.processor().and_then(|it| by_processor.get(it)?.as_ref()).unwrap_or(&usual.facts);
+        Outcome { node, facts, judgement: judge_among(facts, &node.target, &demands) }
+    });
+    if strict {
+        fail_on.extend([Verdict::WorksWithLimits, Verdict::Unknown]);
+    }
+    let report =
+        Report { image: &image, command: &command, facts: &usual.facts, fail_on, outcomes: outcomes.collect() };
+    report::output(report.render(format))?;
     Ok(if report.outcomes.iter().any(|outcome| report.counts_as_failure(outcome)) { A_TARGET_FAILS } else { 0 })
 }
 
-fn facts_of_program(inspector: &Inspector, program: &OsStr, image: &OsStr) -> Result<Facts> {
-    Ok(match inspector.command(program) {
-        Command::Python { prefix } => inspector.image(Some(&prefix)),
-        Command::Launcher(file) => {
-            let mut facts = inspector.image(None);
-            facts
-                .remarks
-                .push(Remark { file, text: "a script may start anything, so the whole image was judged".into() });
-            facts
-        }
-        Command::Binary(file) => inspector.program(&file).unwrap_or_else(|| {
-            let damage = vec![Remark { file: file.clone(), text: "it is neither an ELF file nor a script".into() }];
-            Facts { consumers: vec![Consumer { file, damage, ..Consumer::default() }], ..Facts::default() }
-        }),
-        Command::Absent if Path::new(program).components().count() > 1 => {
-            bail!(
-                message!("{} has no file {}", image.display(), program.display())
-                    .hint("PROGRAM is a path in the image")
-            )
-        }
-        Command::Absent => {
-            bail!(
-                message!("{} has no {} on its PATH", image.display(), program.display())
-                    .hint("give its path in the image")
-            )
-        }
-    })
+/// A CI system reads its report also when the check could not be made, even from a command line that does not parse.
+pub fn report_failure(arguments: &[OsString], error: &Error) {
+    let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
+    let value = words.iter().enumerate().find_map(|(at, word)| match word.strip_prefix("--format")? {
+        "" => words.get(at + 1).map(|next| &**next),
+        rest => rest.strip_prefix('='),
+    });
+    if let Some(format) = value.and_then(|value| Format::from_str(value, true).ok()) {
+        // The error itself has been printed, and the status is set.
+        let _ = report::output(output::of_failure(format, &Message::from(error)));
+    }
 }

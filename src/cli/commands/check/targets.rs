@@ -10,8 +10,11 @@ use crate::format::fatbin::Version;
 use crate::host::driver::Driver;
 use crate::host::libraries::HostLibraries;
 use crate::host::{self, devices, nvml};
+use crate::image::architecture;
 use crate::report::{self, Message, message};
 use crate::request::settings::Settings;
+
+const DEFAULT_FILE: &str = "targets.toml";
 
 /// A kind of node, and how to ask Slurm for it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,15 +26,24 @@ pub struct NodeType {
 }
 
 pub fn collect(drivers: &[String], gpus: &[String], file: Option<&Path>, settings: &Settings) -> Result<Vec<NodeType>> {
-    let drivers = drivers.iter().map(|text| text.parse().context("--driver"));
-    let drivers: Vec<DriverVersion> = drivers.collect::<Result<_>>()?;
     let gpus = gpus.iter().map(|name| gpu(name).context("--gpu"));
     let gpus: Vec<Gpu> = gpus.collect::<Result<_>>()?;
+    // AMD's drivers have other numbers, and play no part.
+    let is_all_amd = !gpus.is_empty() && gpus.iter().all(Gpu::is_amd);
+    let drivers = drivers.iter().filter(|_| !is_all_amd).map(|text| text.parse().context("--driver"));
+    let drivers: Vec<DriverVersion> = drivers.collect::<Result<_>>()?;
     let mut nodes = file.map(targets_file::read).transpose()?.unwrap_or_default();
     if !drivers.is_empty() || !gpus.is_empty() {
         nodes.extend(combine(&drivers, &gpus).into_iter().map(|target| NodeType { target, ..NodeType::default() }));
     }
-    if nodes.is_empty() { this_node(settings) } else { Ok(nodes) }
+    if !nodes.is_empty() {
+        return Ok(nodes);
+    }
+    // The user's folder comes last, and wins.
+    match settings.folders.iter().map(|folder| folder.join(DEFAULT_FILE)).rfind(|file| file.exists()) {
+        Some(file) => targets_file::read(&file),
+        None => this_node(settings),
+    }
 }
 
 /// Every driver with every GPU. An empty list leaves its half of the target open.
@@ -40,7 +52,7 @@ fn combine(drivers: &[DriverVersion], gpus: &[Gpu]) -> Vec<Target> {
         if items.is_empty() { vec![None] } else { items.iter().cloned().map(Some).collect() }
     }
     let with_each_gpu = |driver: Option<DriverVersion>| {
-        or_open(gpus).into_iter().map(move |gpu| Target { driver: driver.clone(), gpu })
+        or_open(gpus).into_iter().map(move |gpu| Target { driver: driver.clone(), gpu, architecture: None })
     };
     or_open(drivers).into_iter().flat_map(with_each_gpu).collect()
 }
@@ -65,7 +77,7 @@ pub fn gpu(name: &str) -> Result<Gpu, Message> {
     }
 }
 
-fn this_node(settings: &Settings) -> Result<Vec<NodeType>> {
+pub fn this_node(settings: &Settings) -> Result<Vec<NodeType>> {
     let driver = Driver::find(&settings.gpu, &HostLibraries::default());
     let version = match &driver {
         Ok(driver) => driver.version.as_deref(),
@@ -88,7 +100,12 @@ fn this_node(settings: &Settings) -> Result<Vec<NodeType>> {
     }
     gpus.sort_by(|left, right| left.name.cmp(&right.name));
     gpus.dedup();
-    let node = |target| NodeType { name: Some(host::name()), target, ..NodeType::default() };
+    let architecture = Some(architecture::native());
+    let node = |target| NodeType {
+        name: Some(host::name()),
+        target: Target { architecture, ..target },
+        ..NodeType::default()
+    };
     Ok(combine(&[version], &gpus).into_iter().map(node).collect())
 }
 

@@ -10,9 +10,10 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::targets::{self, NodeType};
-use crate::cuda::rules::{Gpu, Target};
+use crate::cuda::rules::{DriverVersion, Gpu, Target};
 use crate::format::fatbin::Version;
 use crate::format::text;
+use crate::image::architecture;
 use crate::report::{Message, message};
 
 const VERSION: &str = "1";
@@ -20,7 +21,7 @@ const MAX_MEBIBYTES: u64 = 1;
 const TARGET_LIMIT: usize = 4096;
 /// The first is the documented one.
 const LIST_NAMES: &[&str] = &["target", "targets", "node", "nodes"];
-const KEYS: &[&str] = &["name", "driver", "gpu", "compute-capability", "partition", "constraint"];
+const KEYS: &[&str] = &["name", "driver", "gpu", "compute-capability", "architecture", "partition", "constraint"];
 const EXAMPLE: &str = "each node type is a [[target]] with a name, a driver and a gpu";
 
 /// A place in the text, and what is wrong there.
@@ -90,8 +91,15 @@ fn entry(text: &str, table: &Value) -> Result<Vec<NodeType>, Mistake> {
         |key: &str| get(key).ok_or_else(|| (table.span(), message!("this target has no {key}").hint(EXAMPLE)));
     let optional = |key: &str| get(key).map(|value| scalar(text, value)).transpose();
 
-    let driver = require("driver")?;
-    let driver = Some(scalar(text, driver)?.parse().map_err(|cause| (driver.span(), cause))?);
+    let driver = || -> Result<DriverVersion, Mistake> {
+        let driver = require("driver")?;
+        scalar(text, driver)?.parse().map_err(|cause| (driver.span(), cause))
+    };
+    let architecture = get("architecture").map(|value| {
+        let unknown = || (value.span(), message!("this is no architecture").hint("write x86_64 or aarch64"));
+        architecture::named(&scalar(text, value)?).ok_or_else(unknown)
+    });
+    let architecture = architecture.transpose()?;
     let capability = get("compute-capability").map(|value| {
         let capability = Gpu::named(&scalar(text, value)?).ok().and_then(|gpu| gpu.capability);
         capability.ok_or_else(|| (value.span(), message!("this is no compute capability").hint("write it as in 8.6")))
@@ -106,7 +114,9 @@ fn entry(text: &str, table: &Value) -> Result<Vec<NodeType>, Mistake> {
     let node = NodeType { name, partition, constraint, ..NodeType::default() };
     let with_gpu = |value: &Value| {
         let gpu = gpu(&scalar(text, value)?, capability).map_err(|cause| (value.span(), cause))?;
-        Ok(NodeType { target: Target { driver: driver.clone(), gpu: Some(gpu) }, ..node.clone() })
+        // AMD's drivers have other numbers, and play no part.
+        let driver = if gpu.is_amd() { None } else { Some(driver()?) };
+        Ok(NodeType { target: Target { driver, gpu: Some(gpu), architecture }, ..node.clone() })
     };
     gpus.into_iter().take(TARGET_LIMIT + 1).map(with_gpu).collect()
 }
@@ -137,7 +147,7 @@ mod tests {
     fn keys_in_any_case_numbers_and_lists_are_read() {
         let nodes = parse("Version = 1\n[[Target]]\nNAME = 'old'\nDriver = 418.40\nGPU = ['V100', 7.5]\n").unwrap();
         let summary = |node: &NodeType| {
-            let Target { driver, gpu } = node.target.clone();
+            let Target { driver, gpu, .. } = node.target.clone();
             format!("{} {} {}", node.name.as_ref().unwrap(), driver.unwrap(), gpu.unwrap().capability.unwrap())
         };
         assert_eq!(nodes.iter().map(summary).collect::<Vec<_>>(), ["old 418.40 7.0", "old 418.40 7.5"]);

@@ -46,6 +46,7 @@ struct Target {
     driver: String,
     gpu: toml::Value,
     compute_capability: Option<String>,
+    architecture: &'static str,
     partition: Option<String>,
 }
 
@@ -181,7 +182,8 @@ impl Gpus {
         };
         let partition = variables::unprefixed("SLURM_JOB_PARTITION").and_then(|name| name.into_string().ok());
         let partition = partition.filter(|name| !name.is_empty());
-        Ok(format!("[[target]]\n{}", toml::to_string(&Target { name, driver, gpu, compute_capability, partition })?))
+        let target = Target { name, driver, gpu, compute_capability, architecture: std::env::consts::ARCH, partition };
+        Ok(format!("[[target]]\n{}", toml::to_string(&target)?))
     }
 }
 

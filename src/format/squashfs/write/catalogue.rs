@@ -18,7 +18,7 @@ pub const MAX_NODES: usize = 5_000_000;
 pub type Xattrs = Vec<(OsString, Vec<u8>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct NodeIndex(pub(super) u32);
+pub struct NodeIndex(pub u32);
 
 #[derive(Clone, Debug)]
 pub struct Node {

@@ -12,7 +12,7 @@ use super::{AddError, Catalogue, MAX_FILE_SIZE, Packing, tables};
 
 /// The stored content of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ContentId(u32);
+pub struct ContentId(pub u32);
 
 impl ContentId {
     pub const EMPTY: ContentId = ContentId(0);

@@ -2,7 +2,7 @@
 
 use super::{Outcome, Report};
 use crate::cuda::rules::Verdict;
-use crate::report::printable;
+use crate::report::{Message, printable};
 
 /// One test case for each target. An `unknown` that does not count as a failure is a skipped test.
 pub fn junit(report: &Report) -> String {
@@ -26,7 +26,20 @@ pub fn junit(report: &Report) -> String {
             verdict.name(),
         );
     }
-    let counts = format!("tests=\"{}\" failures=\"{failures}\" errors=\"0\"", report.outcomes.len());
+    suite(&cases, [report.outcomes.len(), failures, 0, skipped])
+}
+
+pub fn junit_error(error: &Message) -> String {
+    let (text, hints) = (xml(&error.text), xml_lines(&error.hints.join("\n")));
+    let case = format!(
+        "    <testcase classname=\"gpurun check\" name=\"the check is made\">\n      \
+         <error message=\"{text}\">{hints}</error>\n    </testcase>\n"
+    );
+    suite(&case, [1, 0, 1, 0])
+}
+
+fn suite(cases: &str, [tests, failures, errors, skipped]: [usize; 4]) -> String {
+    let counts = format!("tests=\"{tests}\" failures=\"{failures}\" errors=\"{errors}\"");
     format!(
         "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n  \
          <testsuite name=\"gpurun check\" {counts} skipped=\"{skipped}\">\n{cases}  </testsuite>\n</testsuites>\n"
@@ -47,6 +60,10 @@ pub fn github(report: &Report) -> String {
         format!("::{level} title={title}::{}\n", workflow_text(&format!("{heading}\n{}", outcome.details())))
     };
     report.outcomes.iter().map(annotation).collect()
+}
+
+pub fn github_error(error: &Message) -> String {
+    format!("::error title=gpurun check could not be made::{}\n", workflow_text(&printable(&error.text)))
 }
 
 fn summary(outcome: &Outcome) -> String {

@@ -4,13 +4,14 @@ mod ci;
 mod sbatch;
 mod text;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 
 use serde_json::{Value, json};
 
 use super::targets::NodeType;
-use crate::cuda::inspect::Facts;
+use crate::cuda::inspect::{Consumer, Facts};
 use crate::cuda::rules::{Judgement, Reason, Verdict};
+use crate::report::Message;
 
 const JSON_SCHEMA: u32 = 1;
 
@@ -24,14 +25,16 @@ pub enum Format {
 
 pub struct Report<'a> {
     pub image: &'a OsStr,
-    pub program: Option<&'a OsStr>,
+    pub command: &'a [OsString],
     pub facts: &'a Facts,
-    pub is_strict: bool,
+    pub fail_on: Vec<Verdict>,
     pub outcomes: Vec<Outcome<'a>>,
 }
 
 pub struct Outcome<'a> {
     pub node: &'a NodeType,
+    /// Those of the image for the node's processor.
+    pub facts: &'a Facts,
     pub judgement: Judgement,
 }
 
@@ -48,6 +51,11 @@ impl Outcome<'_> {
         Some(self.node.target.gpu.as_ref()?.capability?.to_string())
     }
 
+    /// Each package or program that was judged, by itself.
+    fn parts(&self) -> impl Iterator<Item = (&Consumer, Verdict)> {
+        self.facts.consumers.iter().zip(self.judgement.verdicts.iter().copied())
+    }
+
     /// `old-nodes (driver 460.32.03, V100)`.
     fn title(&self) -> String {
         let parts = [self.driver().map(|driver| format!("driver {driver}")), self.gpu().map(str::to_owned)];
@@ -62,6 +70,22 @@ impl Outcome<'_> {
     }
 }
 
+/// The report of a check that could not be made. People read the error itself.
+pub fn of_failure(format: Format, error: &Message) -> String {
+    match format {
+        Format::Text => String::new(),
+        Format::Json => {
+            let error = json!({"message": error.text, "hints": error.hints});
+            let report = json!({
+                "schema": JSON_SCHEMA, "image": null, "program": null, "command": [], "error": error, "toolkits": [], "results": [],
+            });
+            format!("{report:#}\n")
+        }
+        Format::Junit => ci::junit_error(error),
+        Format::Github => ci::github_error(error),
+    }
+}
+
 impl Report<'_> {
     pub fn render(&self, format: Format) -> String {
         match format {
@@ -73,12 +97,13 @@ impl Report<'_> {
     }
 
     pub fn counts_as_failure(&self, outcome: &Outcome) -> bool {
-        outcome.judgement.verdict >= if self.is_strict { Verdict::WorksWithLimits } else { Verdict::Fails }
+        self.fail_on.contains(&outcome.judgement.verdict)
     }
 
-    /// The image, and the program if one was named.
+    /// The image, and the command if there is one.
     fn subject(&self) -> String {
-        let words = [self.image].into_iter().chain(self.program).map(OsStr::to_string_lossy);
+        let words =
+            [self.image].into_iter().chain(self.command.iter().map(OsString::as_os_str)).map(OsStr::to_string_lossy);
         words.collect::<Vec<_>>().join(" ")
     }
 
@@ -93,8 +118,9 @@ impl Report<'_> {
                 "remedy": reason.remedy,
             })
         };
+        let part = |(consumer, verdict): (&Consumer, Verdict)| json!({"name": consumer.name, "file": consumer.file.to_string_lossy(), "verdict": verdict.name()});
         let result = |outcome: &Outcome| {
-            let Outcome { node, judgement } = outcome;
+            let Outcome { node, facts, judgement } = outcome;
             json!({
                 "name": node.name,
                 "driver": outcome.driver(),
@@ -103,7 +129,9 @@ impl Report<'_> {
                 "partition": node.partition,
                 "constraint": node.constraint,
                 "verdict": judgement.verdict.name(),
-                "compat": judgement.compat.map(|index| self.facts.drivers[index].file.to_string_lossy()),
+                "compat": judgement.compat.map(|index| facts.drivers[index].file.to_string_lossy()),
+                "architecture": node.target.processor(),
+                "parts": outcome.parts().map(part).collect::<Value>(),
                 "reasons": judgement.reasons.iter().map(reason).collect::<Value>(),
             })
         };
@@ -111,7 +139,9 @@ impl Report<'_> {
         json!({
             "schema": JSON_SCHEMA,
             "image": self.image.to_string_lossy(),
-            "program": self.program.map(OsStr::to_string_lossy),
+            "program": self.command.first().map(|word| word.to_string_lossy()),
+            "command": self.command.iter().map(|word| word.to_string_lossy()).collect::<Value>(),
+            "error": null,
             "toolkits": toolkits.map(|it| json!({"version": it.to_string(), "file": it.evidence.to_string_lossy()})).collect::<Value>(),
             "results": self.outcomes.iter().map(result).collect::<Value>(),
         })

@@ -1,0 +1,157 @@
+//! The folders from which one Python imports, and what pip recorded of the packages in them.
+
+use std::path::{Path, PathBuf};
+
+use super::known::Known;
+use crate::cuda::inspect::files::{Files, folder_of, name_of};
+use crate::cuda::inspect::loader::Search;
+use crate::cuda::inspect::programs::Binary;
+use crate::cuda::inspect::variables::Variables;
+use crate::format::fatbin::Version;
+
+const FOLDER_LIMIT: usize = 64;
+
+#[derive(Clone)]
+pub struct Environment {
+    /// Folders of the user's own modules, free of links.
+    pub own: Vec<PathBuf>,
+    /// Folders of installed packages, free of links, in the order of the search.
+    pub installed: Vec<PathBuf>,
+    pub variables: Variables,
+    /// The interpreter's, which every module inherits.
+    pub search: Search,
+    /// Something may provide modules from elsewhere.
+    pub is_open: bool,
+}
+
+/// A line of a package's metadata.
+pub struct Requirement {
+    /// In lower case, with `_` for `-`.
+    pub name: String,
+    pub oldest: Option<Version>,
+    /// Only an extra asks for it.
+    pub is_optional: bool,
+}
+
+impl Environment {
+    pub fn of_interpreter(files: &Files, interpreter: &Path, variables: &Variables, directory: &Path) -> Environment {
+        let file = files.file(interpreter);
+        let real = file.as_ref().map_or(interpreter, |file| &file.path);
+        let prefix = folder_of(folder_of(interpreter));
+        let configuration = files.text(prefix.join("pyvenv.cfg")).map(|text| text.replace(' ', ""));
+        let version = Some(name_of(real)).filter(|name| name.contains('.'));
+        let of_prefix = |prefix: &Path| match prefix.to_str() {
+            Some("/" | "/usr") => {
+                ["/usr/local", "/usr"].iter().flat_map(|it| sites(files, it.as_ref(), version)).collect()
+            }
+            _ => sites(files, prefix, version),
+        };
+        let mut installed: Vec<PathBuf> = of_prefix(prefix);
+        let is_isolated = configuration.as_ref().is_some_and(|it| !it.contains("include-system-site-packages=true"));
+        if !is_isolated {
+            let before = if configuration.is_some() { installed.len() } else { 0 };
+            if configuration.is_some() || installed.is_empty() {
+                installed.extend(of_prefix(folder_of(folder_of(real))));
+            }
+            if let (Some(version), "") = (version, variables.value("PYTHONNOUSERSITE")) {
+                let home = || Some(variables.folders("HOME").next()?.join(".local"));
+                let base = variables.folders("PYTHONUSERBASE").next().map(Path::to_owned).or_else(home);
+                let user = base.and_then(|base| files.folder(base.join("lib").join(version).join("site-packages")));
+                installed.splice(before..before, user.map(|folder| folder.path));
+            }
+        }
+        let mut environment = Environment::of_folders(files, installed, variables, directory);
+        let binary = file.and_then(|file| Some((Binary::links_of(files.contents(&file)?)?, file.path)));
+        if let Some((binary, path)) = binary {
+            environment.search = environment.search.of_dependency(&path, &binary.linking);
+        }
+        environment
+    }
+
+    pub fn of_folders(files: &Files, sites: Vec<PathBuf>, variables: &Variables, directory: &Path) -> Environment {
+        let (mut added, mut is_open) = (Vec::new(), !variables.is_known("PYTHONPATH"));
+        for site in &sites {
+            for name in files.listing(site).iter() {
+                let text = || files.text(site.join(name)).unwrap_or_default();
+                if name.ends_with(".pth") {
+                    let is_path =
+                        |line: &&str| !line.is_empty() && !line.starts_with('#') && !line.starts_with("import");
+                    added.extend(text().lines().filter(is_path).take(FOLDER_LIMIT).map(|line| site.join(line.trim())));
+                } else if name.starts_with("__editable__") && name.ends_with(".py") {
+                    let text = text();
+                    let mapping = text.lines().find(|line| line.starts_with("MAPPING")).unwrap_or_default();
+                    let paths = mapping.split('\'').filter(|word| word.starts_with('/')).take(FOLDER_LIMIT);
+                    added.extend(paths.map(|path| folder_of(path.as_ref()).to_owned()));
+                }
+                is_open |= name.ends_with(".egg") || name.starts_with("_editable") || name.starts_with("__editable__");
+            }
+        }
+        let (mut own, mut installed) = (Vec::new(), Vec::new());
+        let first = variables.entries("PYTHONPATH").map(|entry| directory.join(entry));
+        for folder in first.chain(sites).chain(added).filter_map(|it| files.folder(it)).take(FOLDER_LIMIT) {
+            let is_recorded = |name: &String| name.ends_with(".dist-info") || Known::owner(name).is_some();
+            let is_site =
+                name_of(&folder.path).ends_with("-packages") || files.listing(&folder.path).iter().any(is_recorded);
+            let list = if is_site { &mut installed } else { &mut own };
+            if !list.contains(&folder.path) {
+                list.push(folder.path);
+            }
+        }
+        Environment { own, installed, variables: variables.clone(), search: Search::of_process(variables), is_open }
+    }
+
+    /// The folder of packages that has a top-level module.
+    pub fn folder_with(&self, files: &Files, module: &str) -> Option<&Path> {
+        let has = |folder: &&PathBuf| files.listing(folder).iter().any(|name| module_of(name) == Some(module));
+        self.installed.iter().find(has).map(PathBuf::as_path)
+    }
+}
+
+/// An installation's folders of packages: those of one version of Python, if it has any.
+fn sites(files: &Files, prefix: &Path, version: Option<&str>) -> Vec<PathBuf> {
+    let of_version = |python: &str| -> Vec<PathBuf> {
+        let folders = ["lib", "lib64"].map(|lib| prefix.join(lib).join(python));
+        let paths = folders.iter().flat_map(|it| [it.join("site-packages"), it.join("dist-packages")]);
+        paths.filter_map(|path| Some(files.folder(path)?.path)).collect()
+    };
+    let mut folders = version.map(of_version).unwrap_or_default();
+    if folders.is_empty() && (version.is_none() || !prefix.starts_with("/usr")) {
+        folders.extend((6..20).rev().flat_map(|minor| of_version(&format!("python3.{minor}"))));
+    }
+    folders.extend(of_version("python3"));
+    folders
+}
+
+/// The module that an entry of a folder of packages is: `a` for `a`, `a.py` and `a.abi3.so`.
+pub fn module_of(entry: &str) -> Option<&str> {
+    let (module, rest) = entry.split_once('.').unwrap_or((entry, ""));
+    let is_module = rest.is_empty() || rest == "py" || rest == "so" || rest.ends_with(".so");
+    (is_module && !module.contains('-') && !["bin", "share", "include", "__pycache__"].contains(&module))
+        .then_some(module)
+}
+
+/// What the distributions of a module require. `None` if none is found: their names need not be the module's.
+pub fn requirements(files: &Files, folder: &Path, module: &str) -> Option<Vec<Requirement>> {
+    let (names, module) = (files.listing(folder), module.to_ascii_lowercase());
+    let records = names.iter().filter(|name| name.ends_with(".dist-info"));
+    let records = records.filter_map(|name| Some((name.split('-').next()?.to_ascii_lowercase(), name)));
+    let records: Vec<_> = records.filter(|(name, _)| name.starts_with(&module)).collect();
+    let has_exact = records.iter().any(|(name, _)| *name == module);
+    let is_its = |name: &str| {
+        let is_variant = name[module.len()..].starts_with('_') && !has_exact;
+        name == module || is_variant || Known::owner(name).is_some_and(|known| known.module == module)
+    };
+    let texts = records.iter().filter(|(name, _)| is_its(name));
+    let texts: Vec<String> = texts.filter_map(|(_, name)| files.text(folder.join(name).join("METADATA"))).collect();
+    let lines = texts.iter().flat_map(|text| text.lines().take_while(|line| !line.is_empty()));
+    let requirement = |line: &str| {
+        let (specification, marker) = line.split_once(';').unwrap_or((line, ""));
+        let name = specification.trim().split(|it: char| !it.is_ascii_alphanumeric() && !"-_".contains(it)).next();
+        Requirement {
+            name: name.unwrap_or_default().to_ascii_lowercase().replace('-', "_"),
+            oldest: specification.split_once(">=").and_then(|(_, version)| Version::leading(version.trim())),
+            is_optional: marker.contains("extra"),
+        }
+    };
+    (!texts.is_empty()).then(|| lines.filter_map(|line| line.strip_prefix("Requires-Dist:")).map(requirement).collect())
+}

@@ -1,0 +1,393 @@
+//! The CUDA facts of one Python package, by itself.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::path::{Path, PathBuf};
+
+use super::environment::{Environment, Requirement, module_of, requirements};
+use super::imports::Imports;
+use super::known::{Build, Known, expand};
+use crate::cuda::inspect::closure::{Closure, Python};
+use crate::cuda::inspect::files::{Found, folder_of, name_of};
+use crate::cuda::inspect::programs::Binary;
+use crate::cuda::inspect::{
+    CompilerKind, Consumer, ConsumerKind, Depth, Inspector, MissingLibrary, Need, Output, Remark, Toolkit, libraries,
+};
+use crate::cuda::rules::Component;
+use crate::format::fatbin::Version;
+use crate::format::tree::Kind;
+
+/// They hold nothing that a job loads.
+const UNUSED_FOLDERS: &[&str] = &["__pycache__", "include", "test", "tests", "examples", "share"];
+/// The most entries of one package that are looked at, and the most binaries that are opened: at a glance, and in full.
+const ENTRY_LIMITS: (usize, usize) = (1000, 200_000);
+const BINARY_LIMITS: (usize, usize) = (12, 2048);
+const FOLLOWED_LIMITS: (usize, usize) = (2, 32);
+
+pub struct Package<'a> {
+    pub inspector: &'a Inspector<'a>,
+    pub environment: &'a Environment,
+    /// The job's, if it has a script.
+    pub imports: Option<&'a Imports>,
+    pub folder: &'a Path,
+    pub module: &'a str,
+}
+
+#[derive(Default)]
+pub struct Finding {
+    pub module: String,
+    pub consumer: Option<Consumer>,
+    /// It has no kernels of its own, and other packages install it.
+    pub is_tool: bool,
+    /// Its other binaries with kernels.
+    pub sides: Vec<Consumer>,
+    /// A framework that was built for no GPU.
+    pub cpu_build: Option<Remark>,
+    pub rocm_build: Option<Remark>,
+    /// A binary without CUDA, with its processor.
+    pub architecture: Option<(&'static str, PathBuf)>,
+    /// The sonames of NVIDIA's libraries that it brings into the process.
+    pub loaded: BTreeSet<String>,
+    /// The packages whose libraries it links.
+    pub links: BTreeSet<String>,
+    pub requirements: Option<Vec<Requirement>>,
+}
+
+impl<'a> Package<'a> {
+    /// With `is_named`, the script itself imports it, and it is worth searching for a mention of the driver.
+    pub fn examine(&self, is_named: bool) -> Finding {
+        let mut finding = Finding { module: self.module.to_owned(), ..Finding::default() };
+        if !self.inspector.skips_code {
+            finding.requirements = requirements(&self.inspector.files, self.folder, self.module);
+        }
+        match Known::owner(self.module) {
+            Some(known) => self.examine_known(known, &mut finding),
+            None => self.examine_files(is_named, &mut finding),
+        }
+        finding
+    }
+
+    fn limit(&self, (quick, full): (usize, usize)) -> usize {
+        if self.inspector.depth == Depth::Full { full } else { quick }
+    }
+
+    fn closure(&self, file: &Path, finding: &Finding, known: Option<&Known>) -> Closure<'a> {
+        // What depends on NVIDIA's wheels, or on the package that finds them, has a way to load them.
+        let is_a_way =
+            |it: &Requirement| !it.is_optional && (it.name.starts_with("nvidia_") || it.name.starts_with("cuda_"));
+        let call = known.and_then(|known| known.finds_wheels_with.as_deref());
+        let finds_wheels = known.is_some_and(|known| known.finds_wheels)
+            || finding.requirements.iter().flatten().any(is_a_way)
+            || call.zip(self.imports).is_some_and(|(call, imports)| imports.uses(&[call]));
+        let may_load_by_path = match self.imports {
+            Some(imports) => imports.uses(&["CDLL", "LoadLibrary", "load_nvidia_dynamic_lib", "execv", "execve"]),
+            None => call.is_some(),
+        };
+        let consumer = Consumer {
+            kind: ConsumerKind::Package,
+            name: known.map_or(self.module, |known| &known.title).to_owned(),
+            module: Some(self.module.to_owned()),
+            file: file.to_owned(),
+            is_from_conda: self.prefix().is_some_and(|it| self.inspector.files.folder(it.join("conda-meta")).is_some()),
+            ..Consumer::default()
+        };
+        let mut closure = Closure::new(self.inspector, consumer, &self.environment.variables);
+        closure.python = Some(Python {
+            module: self.module.to_owned(),
+            sites: self.environment.installed.clone(),
+            folders: Vec::new(),
+            finds_wheels,
+            may_load_by_path,
+            is_known: known.is_some(),
+            is_recorded: finding.requirements.is_some(),
+        });
+        closure
+    }
+
+    /// `PREFIX` for `PREFIX/lib/python3.12/site-packages`.
+    fn prefix(&self) -> Option<&Path> {
+        self.folder.ancestors().nth(3).filter(|prefix| prefix.parent().is_some())
+    }
+
+    fn examine_known(&self, known: &Known, finding: &mut Finding) {
+        let Inspector { files, skips_code, .. } = self.inspector;
+        let remark = |file: PathBuf, what: &str| Some(Remark { file, text: format!("{} {what}", known.title) });
+        let (evidence, label, cudnn) = match known.build(files, self.folder) {
+            Some(Build::Cuda { evidence, label, cudnn }) => (evidence, label, cudnn),
+            Some(Build::Rocm(file)) => return finding.rocm_build = remark(file, "is a ROCm build"),
+            Some(Build::Cpu(file)) => return self.examine_without_cuda(known, file, finding),
+            None => return,
+        };
+        let mut closure = self.closure(&evidence, finding, Some(known));
+        closure.consumer.has_runtime = !known.is_tool;
+        closure.consumer.relies_on = known.relies_on;
+        closure.consumer.uses_cuda = true;
+        closure.consumer.nvrtc_output = Some(Output::Cubin);
+        closure.consumer.ptx_fails_from = known.ptx_fails_from.as_deref().and_then(Version::leading);
+        let paths = known.libraries.iter().filter(|_| !skips_code).flat_map(|it| expand(files, self.folder, it));
+        let roots: Vec<Found> = paths.filter_map(|path| files.file(path)).filter(|it| it.attributes.size > 0).collect();
+        let mut searches = Vec::new();
+        for file in &roots {
+            match files.contents(file).and_then(|contents| Binary::open(&file.path, contents)) {
+                Some(binary) => {
+                    closure.add(&file.path, &binary, &self.environment.search);
+                    searches.push(self.environment.search.of_dependency(&file.path, &binary.linking));
+                }
+                None => {
+                    closure.consumer.damage.push(Remark { file: file.path.clone(), text: "it is no ELF file".into() })
+                }
+            }
+        }
+        searches.push(self.environment.search.clone());
+        let major = label.as_ref().map(|label| label.major);
+        // A label alone is no installation, and needs nothing.
+        let has_files = |entry: &String| !entry.contains('*') && files.folder(self.folder.join(entry)).is_some();
+        let is_installed =
+            !roots.is_empty() || !skips_code && known.opens == ["nvrtc"] && known.also.iter().any(has_files);
+        for component in known.opens.iter().filter(|_| is_installed).filter_map(|it| Component::of(&format!("lib{it}")))
+        {
+            let given =
+                cudnn.as_ref().filter(|_| component.stem == "cudnn").map(|it| vec![format!("libcudnn.so.{it}")]);
+            let needed_by = roots.first().map_or(&evidence, |root| &root.path);
+            let found =
+                closure.open(&given.unwrap_or_else(|| component.sonames(major)), needed_by, &searches, Need::Always);
+            closure.consumer.doubts.extend(found.and_then(|file| self.outdated(known, component, &file, finding)));
+        }
+        closure.follow();
+        closure.consumer.toolkit = self.toolkit(&mut closure, known, label);
+        let major = closure.consumer.toolkit.as_ref().map(|toolkit| toolkit.major.to_string());
+        closure.consumer.install =
+            known.install.as_ref().map(|it| it.replace("{major}", major.as_deref().unwrap_or("12")));
+        if known.compilers.contains(&CompilerKind::Ptxas) && !skips_code {
+            self.add_ptxas(known, &mut closure.consumer, !roots.is_empty());
+        }
+        if self.inspector.depth == Depth::Full {
+            self.add_sides(&self.binaries(Some(known)), &roots, &mut closure, finding);
+        }
+        finding.is_tool = known.is_tool;
+        (finding.loaded, finding.consumer) = (closure.loaded, Some(closure.consumer));
+    }
+
+    fn examine_without_cuda(&self, known: &Known, file: PathBuf, finding: &mut Finding) {
+        let is_imported =
+            |module: &String| self.imports.is_some_and(|it| it.modules.keys().any(|it| it.starts_with(module)));
+        match &known.needs_import {
+            Some(module) if is_imported(module) => {
+                finding.consumer = Some(self.closure(&file, finding, Some(known)).consumer)
+            }
+            None if known.is_framework() => {
+                finding.cpu_build = Some(Remark { file, text: format!("{} was built without CUDA", known.title) })
+            }
+            _ => {}
+        }
+    }
+
+    /// The runtime that it loads or has built in. A full label beats a runtime that it may never load.
+    fn toolkit(&self, closure: &mut Closure, known: &Known, label: Option<Toolkit>) -> Option<Toolkit> {
+        if known.is_tool {
+            return None;
+        }
+        let near = self.inspector.nearest_toolkit(self.folder, label.as_ref().map(|label| label.major));
+        let is_own = |runtime: &Toolkit| {
+            runtime.evidence.starts_with(self.prefix().unwrap_or(self.folder)) && runtime.minor.is_some()
+        };
+        let compiler = closure.consumer.compilers.first().map(|compiler| compiler.toolkit.clone());
+        (closure.runtime().filter(|linked| linked.minor.is_some()))
+            .or_else(|| near.clone().filter(is_own))
+            .or_else(|| label.clone().filter(|label| label.minor.is_some()))
+            .or(near)
+            .or(label)
+            .or(compiler)
+    }
+
+    /// Frameworks refuse a library that is older than the one which they were built with.
+    fn outdated(&self, known: &Known, component: &Component, file: &Path, finding: &Finding) -> Option<Remark> {
+        let wheel = component.wheel.replace('-', "_");
+        let is_it =
+            |name: &str| name.strip_prefix(&wheel).is_some_and(|rest| rest.is_empty() || rest.starts_with("_cu1"));
+        let oldest = finding.requirements.iter().flatten().filter(|it| is_it(&it.name)).map(|it| it.oldest).min()??;
+        let site = self.environment.installed.iter().find(|site| file.starts_with(site))?;
+        let version =
+            |name: &String| name.split_once('-').filter(|(name, _)| is_it(name)).and_then(|it| Version::leading(it.1));
+        let installed = self.inspector.files.listing(site).iter().filter_map(version).max()?;
+        let text = format!("{} asks for {} {oldest} or newer, and has {installed}", known.title, component.wheel);
+        (installed < oldest).then(|| Remark { file: file.to_owned(), text })
+    }
+
+    /// A package's own, else that of NVIDIA's wheel, else the toolkit's.
+    fn add_ptxas(&self, known: &Known, consumer: &mut Consumer, is_installed: bool) {
+        let Inspector { files, depth, .. } = self.inspector;
+        let is_relied_on = known.relies_on == Some(CompilerKind::Ptxas);
+        if *depth != Depth::Full && (!is_relied_on || known.is_tool) {
+            return;
+        }
+        let sites = &self.environment.installed;
+        let in_sites = |pattern: &str| sites.iter().flat_map(|site| expand(files, site, pattern)).collect::<Vec<_>>();
+        let mut found: Vec<Found> =
+            known.ptxas.iter().flat_map(|it| in_sites(it)).filter_map(|it| files.file(it)).collect();
+        if found.is_empty() && (known.ptxas.is_empty() || is_relied_on) {
+            let variables = &self.environment.variables;
+            let homes = ["CUDA_ROOT", "CUDA_HOME", "CUDA_PATH"].iter().flat_map(|name| variables.folders(name));
+            let homes = homes.chain(self.prefix()).chain([Path::new("/usr/local/cuda")]).map(|home| home.join("bin"));
+            let folders = variables.folders("PATH").map(Path::to_owned).chain(homes);
+            let mut paths = in_sites("nvidia/cu*/bin/ptxas").into_iter().chain(folders.map(|it| it.join("ptxas")));
+            found.extend(paths.find_map(|path| files.file(path)));
+        }
+        let labels = self.inspector.labels();
+        consumer.compilers.extend(found.iter().filter_map(|file| labels.compiler(CompilerKind::Ptxas, file, *depth)));
+        if found.is_empty() && is_relied_on && is_installed {
+            let text = format!("{} compiles kernels at run time, and no ptxas was found for it", known.title);
+            consumer.doubts.push(Remark { file: consumer.file.clone(), text });
+        }
+    }
+
+    /// The package's libraries, the largest first.
+    fn binaries(&self, known: Option<&Known>) -> Vec<Found> {
+        let files = &self.inspector.files;
+        let is_its = |entry: &&String| match known {
+            Some(known) => Known::owner(entry).is_some_and(|owner| owner.module == known.module),
+            None => module_of(entry) == Some(self.module),
+        };
+        let mut paths: Vec<PathBuf> =
+            files.listing(self.folder).iter().filter(is_its).map(|it| self.folder.join(it)).collect();
+        let mut pending: VecDeque<_> =
+            paths.iter().filter_map(|it| files.folder(it)).map(|it| (it.path, it.node)).collect();
+        let mut budget = self.limit(ENTRY_LIMITS);
+        while let Some((folder, node)) = pending.pop_front().filter(|_| budget > 0) {
+            let children = files.children(&folder, node, budget);
+            budget -= children.len();
+            for child in children {
+                let name = child.name.to_str().unwrap_or_default();
+                if child.kind == Kind::Directory && !UNUSED_FOLDERS.contains(&name) {
+                    pending.push_back((folder.join(name), child.id));
+                } else if name.contains(".so") {
+                    paths.push(folder.join(name));
+                }
+            }
+        }
+        // Conda splits a package's library off, and the package loads it by name.
+        let in_prefix = self
+            .prefix()
+            .into_iter()
+            .flat_map(|prefix| ["lib", "lib_"].map(|start| prefix.join(format!("lib/{start}{}.so", self.module))));
+        paths.extend(in_prefix.filter(|_| known.is_none()));
+        let is_library = |name: &str| name.ends_with(".so") || libraries::stem(name).is_some();
+        // The wheels of the toolkit are no package's own, but some packages live among them.
+        let is_toolkits = |name: &str| libraries::is_vendor(name) || self.module == "nvidia" && name.starts_with("lib");
+        paths.retain(|path| is_library(name_of(path)) && !is_toolkits(name_of(path)));
+        let mut found: Vec<Found> = paths.iter().filter_map(|path| files.file(path)).collect();
+        found.sort_by(|left, right| (right.attributes.size, &left.path).cmp(&(left.attributes.size, &right.path)));
+        found.dedup_by(|left, right| left.path == right.path);
+        found.truncate(self.limit(BINARY_LIMITS));
+        found
+    }
+
+    fn open<'b>(&self, files: &'b [Found]) -> Vec<(&'b Path, Binary<'a>)> {
+        let open = |file: &Found| Binary::open(&file.path, self.inspector.files.contents(file)?);
+        files.iter().filter_map(|file| Some((&*file.path, open(file)?))).collect()
+    }
+
+    fn examine_files(&self, is_named: bool, finding: &mut Finding) {
+        let files = self.binaries(None);
+        let binaries = self.open(&files);
+        finding.architecture = binaries.first().and_then(|(path, it)| Some((it.architecture?, path.to_path_buf())));
+        let rocm = |file: &Path| Remark { file: file.to_owned(), text: format!("{} is a ROCm build", self.module) };
+        finding.rocm_build = binaries.iter().find(|(_, binary)| binary.shows_rocm()).map(|(path, _)| rocm(path));
+        let mut needs_seen: BTreeSet<String> = BTreeSet::new();
+        let mut has_new_needs = |binary: &Binary| {
+            let new = binary.needed().filter(|name| !libraries::is_system(name) && needs_seen.insert(name.to_string()));
+            new.count() > 0
+        };
+        let mut roots: Vec<&(&Path, Binary)> = match self.main_holder(&binaries) {
+            Some(holder) => vec![holder],
+            None => binaries.iter().filter(|(_, binary)| has_new_needs(binary)).collect(),
+        };
+        roots.truncate(self.limit(FOLLOWED_LIMITS));
+        let opens_driver = |(_, binary): &&(&Path, Binary)| binary.mentions_driver(self.inspector.depth);
+        let is_searched = is_named && self.inspector.depth == Depth::Full;
+        let last_resort = std::iter::once_with(|| binaries.iter().filter(|_| is_searched).take(4).find(opens_driver));
+        let mut weak = None;
+        for ((path, binary), mentions_driver) in
+            roots.into_iter().map(|it| (it, false)).chain(last_resort.flatten().map(|it| (it, true)))
+        {
+            let mut closure = self.closure(path, finding, None);
+            closure.uses_driver = mentions_driver;
+            if let Some(python) = &mut closure.python {
+                python.folders = files.iter().map(|file| folder_of(&file.path).to_owned()).collect();
+                python.folders.sort();
+                python.folders.dedup();
+            }
+            // A library takes the search path of the module that links it.
+            let linker = binaries.iter().find(|(_, other)| other.needed().any(|name| name == name_of(path)));
+            let search = linker.map(|(path, other)| self.environment.search.of_dependency(path, &other.linking));
+            closure.add(path, binary, search.as_ref().unwrap_or(&self.environment.search));
+            closure.follow();
+            closure.add_plugins();
+            closure.consumer.requires.extend(closure.links.iter().cloned());
+            finding.links.append(&mut closure.links);
+            finding.rocm_build = finding.rocm_build.take().or(closure.rocm.as_deref().map(rocm));
+            if self.inspector.depth == Depth::Full && !closure.consumer.kernels.is_empty() {
+                let main = files.iter().filter(|file| is_variant(&file.path, path)).cloned();
+                self.add_sides(&files, &main.collect::<Vec<_>>(), &mut closure, finding);
+            }
+            finding.loaded.append(&mut closure.loaded);
+            match closure.finish().filter(|consumer| consumer.uses_cuda) {
+                Some(consumer) if consumer.has_own_kernels() || consumer.relies_on.is_some() => {
+                    return finding.consumer = Some(consumer);
+                }
+                other => weak = weak.or(other),
+            }
+        }
+        finding.is_tool = true;
+        finding.consumer = weak;
+    }
+
+    /// Optional kernels lie in subpackages, or in smaller files. Of builds for several releases of CUDA, a package loads
+    /// the one for the runtime that is installed.
+    fn main_holder<'b>(&self, binaries: &'b [(&'b Path, Binary<'a>)]) -> Option<&'b (&'b Path, Binary<'a>)> {
+        let holders = || binaries.iter().filter(|(_, binary)| binary.kernel_bytes() > 0);
+        let rank = |(path, it): &&(&Path, Binary)| (std::cmp::Reverse(path.components().count()), it.kernel_bytes());
+        let (main, _) = holders().max_by_key(rank)?;
+        let installed = self.inspector.nearest_toolkit(self.folder, None);
+        let fit = |(path, _): &&(&Path, Binary)| {
+            let digits: String = name_of(path).chars().filter(char::is_ascii_digit).collect();
+            let release = installed.iter().flat_map(|it| [it.major.to_string(), it.to_string().replace('.', "")]);
+            (release.filter(|release| digits.starts_with(release)).count(), path == main)
+        };
+        holders().filter(|(path, _)| is_variant(path, main)).max_by_key(fit)
+    }
+
+    /// The binaries that only some calls load: their kernels are notes, and the toolkit's libraries that they lack
+    /// are limits.
+    fn add_sides(&self, all: &[Found], main: &[Found], closure: &mut Closure, finding: &mut Finding) {
+        let others: Vec<Found> =
+            all.iter().filter(|it| main.iter().all(|main| main.path != it.path)).cloned().collect();
+        for (path, binary) in self.open(&others) {
+            if closure.consumer.kernels.iter().all(|kernels| kernels.file != path) {
+                finding.sides.extend(binary.glimpse(path, self.inspector.gpus));
+            }
+            let search = self.environment.search.of_dependency(path, &binary.linking);
+            let is_toolkits =
+                |name: &&str| Component::of(name).is_some_and(|it| it.serves_some_calls() && it.stem != "cudnn");
+            for name in binary.needed().filter(is_toolkits) {
+                closure.open(&[name.to_owned()], path, std::slice::from_ref(&search), Need::SomeCalls);
+            }
+        }
+        closure.follow();
+    }
+}
+
+/// Whether two files differ only in the digits of their names.
+fn is_variant(left: &Path, right: &Path) -> bool {
+    let letters = |path| name_of(path).chars().filter(|character| !character.is_ascii_digit());
+    folder_of(left) == folder_of(right) && letters(left).eq(letters(right))
+}
+
+/// Settles what a package needs for some calls only, by the names in the script.
+pub fn weigh_calls(missing: &mut [MissingLibrary], imports: Option<&Imports>) {
+    for library in missing.iter_mut().filter(|library| matches!(library.need, Need::SomeCalls | Need::LikelyCalls)) {
+        let names = || imports.iter().flat_map(|imports| &imports.names);
+        if Component::of(&library.soname).is_some_and(|it| names().any(|name| it.is_suggested_by(name))) {
+            library.need = if library.need == Need::SomeCalls { Need::LikelyCalls } else { Need::Always };
+        }
+    }
+}

@@ -1,0 +1,403 @@
+//! Reads shell scripts without running them, for the variables that they set and the commands that they start.
+//!
+//! Every branch is taken, once. What stands under a condition may or may not run, but its assignments count.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::Remark;
+use super::command::Start;
+use super::files::{Files, folder_of, name_of};
+use super::variables::{UNKNOWN, VALUE_LIMIT, Variables};
+use crate::cuda::job::Job;
+use crate::format::tree::tidy;
+use crate::shell::parse::Parser;
+use crate::shell::syntax::{Assignment, Command, Function, Kind, List, Operation, Parameter, Part};
+
+const ENVIRONMENT_SCRIPTS: &str = "/.singularity.d/env";
+/// Singularity's own, whose assignments apply only to an app or to a user's options.
+const STOCK_SCRIPTS: &[&str] = &["94-appsbase.sh", "95-apps.sh", "99-base.sh", "99-runtimevars.sh"];
+/// The host's values of these do not reach the job, or are known, so that one which is not set is empty.
+const SEARCH_PATHS: &[&str] = &["PATH", "LD_LIBRARY_PATH", "PYTHONPATH"];
+const SCRIPT_LIMIT: usize = 64;
+const NESTING_LIMIT: usize = 12;
+const COMMAND_LIMIT: usize = 5000;
+const WORD_LIMIT: usize = 1024;
+
+/// A shell that only reads.
+pub struct Reader<'a> {
+    pub files: &'a Files<'a>,
+    pub variables: Variables,
+    pub directory: PathBuf,
+    /// A relative path was followed from the directory that the job starts in.
+    pub uses_directory: bool,
+    pub starts: Vec<Start>,
+    /// A command was passed over, because it could not be found.
+    pub has_gaps: bool,
+    /// Why the programs that were found may not be the ones that run.
+    pub doubt: Option<Remark>,
+    /// The first script that was named and not found.
+    pub absent_script: Option<String>,
+    /// The script being read, and its arguments.
+    pub script: PathBuf,
+    pub arguments: Vec<String>,
+    pub is_conditional: bool,
+    /// The image's environment scripts are read for their variables alone.
+    follows_commands: bool,
+    functions: HashMap<Vec<u8>, Rc<Function>>,
+    depth: usize,
+    commands_left: usize,
+}
+
+impl<'a> Reader<'a> {
+    /// A reader with the variables that the job starts with.
+    pub fn new(files: &'a Files<'a>, oci_config: &serde_json::Value, job: &Job) -> Reader<'a> {
+        let mut reader = Reader {
+            files,
+            variables: Variables::default(),
+            directory: Path::new("/").join(&job.directory),
+            uses_directory: false,
+            starts: Vec::new(),
+            has_gaps: false,
+            doubt: None,
+            absent_script: None,
+            script: "the image's configuration".into(),
+            arguments: Vec::new(),
+            is_conditional: false,
+            follows_commands: false,
+            functions: HashMap::new(),
+            depth: 0,
+            commands_left: COMMAND_LIMIT,
+        };
+        let configured = oci_config["config"]["Env"].as_array().into_iter().flatten();
+        let configured = configured.filter_map(|assignment| assignment.as_str()?.split_once('='));
+        for (name, value) in configured {
+            reader.set(name, value.into());
+        }
+        let (home, others): (Vec<_>, Vec<_>) = job.inherited.iter().partition(|(name, _)| name == "HOME");
+        home.into_iter().for_each(|(name, value)| reader.set(name, value.clone()));
+        let is_the_images_own = |name: &&String| name.ends_with(".sh") && !STOCK_SCRIPTS.contains(&name.as_str());
+        for name in files.names(ENVIRONMENT_SCRIPTS).iter().filter(is_the_images_own).take(SCRIPT_LIMIT) {
+            reader.source(&Path::new(ENVIRONMENT_SCRIPTS).join(name));
+        }
+        reader.script = "--env".into();
+        for (name, value) in others {
+            if reader.variables.get(name).is_none() {
+                reader.set(name, value.clone());
+            }
+        }
+        job.overrides.iter().for_each(|(name, value)| reader.apply_override(name, value));
+        Reader { follows_commands: true, doubt: None, commands_left: COMMAND_LIMIT, ..reader }
+    }
+
+    fn apply_override(&mut self, name: &str, value: &str) {
+        let value = Parser::document(value.as_bytes()).map_or(value.to_owned(), |word| self.text(&word));
+        match name {
+            "PREPEND_PATH" => self.set("PATH", format!("{value}:{}", self.variables.value("PATH"))),
+            "APPEND_PATH" => self.set("PATH", format!("{}:{value}", self.variables.value("PATH"))),
+            _ => self.set(name, value),
+        }
+    }
+
+    pub fn set(&mut self, name: &str, value: String) {
+        self.variables.set(name, value, &self.script);
+    }
+
+    pub fn path(&mut self, word: impl AsRef<Path>) -> PathBuf {
+        self.uses_directory |= word.as_ref().is_relative();
+        self.directory.join(word)
+    }
+
+    /// Reads a script in a shell of its own, whose variables end with it.
+    pub fn run_script(&mut self, script: &Path, text: &str, arguments: &[String]) {
+        let before = (self.variables.clone(), self.directory.clone(), std::mem::take(&mut self.functions));
+        let outer_arguments = std::mem::replace(&mut self.arguments, arguments.to_vec());
+        let outer_script = std::mem::replace(&mut self.script, script.to_owned());
+        self.read(text);
+        (self.variables, self.directory, self.functions) = before;
+        (self.arguments, self.script) = (outer_arguments, outer_script);
+    }
+
+    pub fn source(&mut self, script: &Path) {
+        let text = self.files.text(script).unwrap_or_default();
+        let outer = std::mem::replace(&mut self.script, script.to_owned());
+        self.read(&text);
+        self.script = outer;
+    }
+
+    /// Something happens here that may choose other programs or libraries.
+    pub fn lose_track(&mut self, what: &str) {
+        self.variables.is_incomplete = true;
+        let text = format!("the script's `{}` cannot be followed", what.replace(UNKNOWN, "..."));
+        self.doubt.get_or_insert(Remark { file: self.script.clone(), text });
+    }
+
+    pub fn nested(&mut self, work: impl FnOnce(&mut Self)) {
+        if self.depth == NESTING_LIMIT {
+            self.has_gaps = true;
+            return;
+        }
+        self.depth += 1;
+        work(self);
+        self.depth -= 1;
+    }
+
+    fn read(&mut self, text: &str) {
+        self.nested(|reader| {
+            let mut parser = Parser::new(text.as_bytes(), 1);
+            loop {
+                match parser.next_line() {
+                    Ok(Some(list)) => reader.list(&list),
+                    Ok(None) => break,
+                    Err(_) => break (reader.has_gaps, reader.variables.is_incomplete) = (true, true),
+                }
+            }
+        });
+    }
+
+    pub fn conditionally(&mut self, work: impl FnOnce(&mut Self)) {
+        let outer = std::mem::replace(&mut self.is_conditional, true);
+        work(self);
+        self.is_conditional = outer;
+    }
+
+    fn list(&mut self, list: &List) {
+        for chain in list {
+            // What follows a test runs only sometimes. What follows `cd x &&` is meant to run.
+            let mut follows_test = false;
+            for pipeline in &chain.pipelines {
+                let all = |reader: &mut Self| pipeline.commands.iter().for_each(|command| reader.command(command));
+                if follows_test || pipeline.after_success == Some(false) {
+                    self.conditionally(all)
+                } else {
+                    all(self)
+                }
+                follows_test |= pipeline.commands.iter().any(is_test);
+            }
+        }
+    }
+
+    fn command(&mut self, command: &Command) {
+        if self.commands_left == 0 {
+            self.has_gaps = true;
+            return;
+        }
+        self.commands_left -= 1;
+        match &command.kind {
+            Kind::Simple { assignments, words } => self.simple(assignments, words),
+            Kind::Group(body) | Kind::Subshell(body) | Kind::While { body, .. } | Kind::Count { body, .. } => {
+                self.list(body)
+            }
+            Kind::For { name, words, body } => {
+                let first = words.as_ref().and_then(|words| self.fields(words).into_iter().next());
+                self.set(name, first.filter(|word| !word.contains('*')).unwrap_or(UNKNOWN.into()));
+                self.list(body);
+            }
+            Kind::If { branches, otherwise } => self.conditionally(|reader| {
+                branches.iter().flat_map(|(test, body)| [test, body]).chain([otherwise]).for_each(|it| reader.list(it))
+            }),
+            Kind::Case { arms, .. } => self.conditionally(|reader| arms.iter().for_each(|arm| reader.list(&arm.body))),
+            Kind::Function(function) => drop(self.functions.insert(function.name.clone(), function.clone())),
+            Kind::Arithmetic(_) | Kind::Condition(_) => {}
+        }
+    }
+
+    fn assign(&mut self, assignment: &Assignment) {
+        let before = if assignment.is_append { self.variables.value(&assignment.name) } else { "" };
+        let value = before.to_owned() + &self.text(&assignment.value);
+        // Under a condition, such a value mostly comes from a variable that this job does not have.
+        if !self.is_conditional || value.chars().any(|character| character != UNKNOWN) {
+            self.set(&assignment.name, value);
+        }
+    }
+
+    fn simple(&mut self, assignments: &[Assignment], words: &[Vec<Part>]) {
+        let fields = self.fields(words);
+        let before = (!assignments.is_empty() && !fields.is_empty()).then(|| self.variables.clone());
+        assignments.iter().for_each(|assignment| self.assign(assignment));
+        let Some((name, arguments)) = fields.split_first() else { return };
+        match (name.as_str(), arguments) {
+            ("export" | "declare" | "local" | "readonly" | "typeset", _) => {
+                words.iter().filter_map(|word| Assignment::from_word(word)).for_each(|it| self.assign(&it))
+            }
+            ("unset", _) if !self.is_conditional => arguments.iter().for_each(|name| self.variables.unset(name)),
+            ("cd" | "pushd", [.., folder]) => self.directory = tidy(&self.path(folder)),
+            ("shift", _) if !self.is_conditional => {
+                let count = arguments.first().and_then(|count| count.parse().ok()).unwrap_or(1);
+                self.arguments.drain(..self.arguments.len().min(count));
+            }
+            ("." | "source", [file, rest @ ..]) => self.include(file, rest),
+            ("eval", _) if !arguments.concat().contains(UNKNOWN) => self.read(&arguments.join(" ")),
+            ("conda" | "mamba" | "micromamba", [verb, rest @ ..]) if verb == "activate" => self.activate(rest.last()),
+            ("module" | "ml" | "spack", [_, ..]) => self.lose_track(&fields.join(" ")),
+            _ if let Some(function) = self.functions.get(name.as_bytes()).cloned() => {
+                let outer = std::mem::replace(&mut self.arguments, arguments.to_vec());
+                self.nested(|reader| reader.command(&function.body));
+                self.arguments = outer;
+            }
+            _ if self.follows_commands && !is_builtin(name) => _ = self.start(&fields),
+            _ => {}
+        }
+        if let Some(before) = before {
+            self.variables = before;
+        }
+    }
+
+    /// The scripts of virtual environments and of conda compute their own place, so they are known by their names.
+    fn include(&mut self, word: &str, arguments: &[String]) {
+        let path = self.path(word);
+        let prefix = folder_of(folder_of(&path)).to_owned();
+        match (name_of(&path), self.files.file(&path)) {
+            ("activate", Some(_)) if arguments.is_empty() => self.enter(&prefix),
+            ("activate", Some(_)) => {
+                self.set("CONDA_ROOT", prefix.to_string_lossy().into_owned());
+                self.activate(arguments.last());
+            }
+            ("activate", None) if !word.contains('/') => self.activate(arguments.last()),
+            ("conda.sh" | "mamba.sh", _) => self.set("CONDA_ROOT", folder_of(&prefix).to_string_lossy().into_owned()),
+            (_, Some(file)) => self.source(&file.path),
+            (name, None) if name == "activate" || word.contains(UNKNOWN) => self.lose_track(&format!("source {word}")),
+            (_, None) => {}
+        }
+    }
+
+    /// Enters a conda environment, given by its name or its path.
+    pub fn activate(&mut self, name: Option<&String>) {
+        let name = name.map_or("base", String::as_str);
+        let named = ["CONDA_ROOT", "MAMBA_ROOT_PREFIX"].iter().flat_map(|name| self.variables.folders(name));
+        let mut roots: Vec<PathBuf> =
+            named.chain(self.variables.folders("PATH").map(folder_of)).map(Path::to_owned).collect();
+        roots.push("/opt/conda".into());
+        roots.extend(self.variables.folders("HOME").map(|home| home.join(".conda")));
+        let candidates = match name {
+            "base" => roots,
+            _ if name.contains('/') => vec![self.path(name)],
+            _ => roots.iter().map(|root| root.join("envs").join(name)).collect(),
+        };
+        match candidates.iter().find(|prefix| self.files.folder(prefix.join("conda-meta")).is_some()) {
+            Some(prefix) => self.enter(prefix),
+            None => self.lose_track(&format!("conda activate {name}")),
+        }
+    }
+
+    pub fn enter(&mut self, prefix: &Path) {
+        let prefix = tidy(prefix);
+        self.set("PATH", format!("{}/bin:{}", prefix.display(), self.variables.value("PATH")));
+        let is_conda = self.files.folder(prefix.join("conda-meta")).is_some();
+        self.set(if is_conda { "CONDA_PREFIX" } else { "VIRTUAL_ENV" }, prefix.to_string_lossy().into_owned());
+        let scripts = prefix.join("etc/conda/activate.d");
+        let followed = std::mem::replace(&mut self.follows_commands, false);
+        for name in self.files.names(&scripts).iter().filter(|name| name.ends_with(".sh")).take(SCRIPT_LIMIT) {
+            // Those of compilers are long, and set nothing that chooses a library.
+            if self.files.text(scripts.join(name)).is_some_and(|text| text.contains("LD_LIBRARY_PATH")) {
+                self.source(&scripts.join(name));
+            }
+        }
+        self.follows_commands = followed;
+    }
+
+    /// Splits text into words, as the shell would split a command.
+    pub fn split(&self, text: &str) -> Vec<String> {
+        let line = Parser::new(text.as_bytes(), 1).next_line().ok().flatten().unwrap_or_default();
+        simple_commands(&line).next().map(|words| self.fields(words)).unwrap_or_default()
+    }
+
+    fn fields(&self, words: &[Vec<Part>]) -> Vec<String> {
+        let is_all_arguments = |part: &Part| matches!(part, Part::Parameter(it) if it.name == "@" || it.name == "*");
+        let mut fields = Vec::new();
+        for word in words.iter().take(WORD_LIMIT) {
+            match &word[..] {
+                [part] if is_all_arguments(part) => fields.extend_from_slice(&self.arguments),
+                [Part::DoubleQuoted(inner)] if matches!(&inner[..], [part] if is_all_arguments(part)) => {
+                    fields.extend_from_slice(&self.arguments)
+                }
+                [Part::DoubleQuoted(inner)] if matches!(&inner[..], [Part::Parameter(it)] if it.subscript.is_some()) => {
+                    fields.extend(self.text(word).split_whitespace().map(str::to_owned))
+                }
+                [Part::Parameter(_)] => fields.extend(self.text(word).split_whitespace().map(str::to_owned)),
+                _ => fields.push(self.text(word)),
+            }
+            fields.truncate(WORD_LIMIT);
+        }
+        fields
+    }
+
+    fn text(&self, word: &[Part]) -> String {
+        let mut text = String::new();
+        for part in word {
+            match part {
+                _ if text.len() > VALUE_LIMIT => break,
+                Part::Literal(bytes) if text.is_empty() && bytes.starts_with(b"~/") => {
+                    text = self.variables.value("HOME").to_owned() + &String::from_utf8_lossy(&bytes[1..])
+                }
+                Part::Literal(bytes) | Part::Quoted(bytes) => text += &String::from_utf8_lossy(bytes),
+                Part::DoubleQuoted(inner) => text += &self.text(inner),
+                Part::Parameter(parameter) => text += &self.parameter(parameter),
+                Part::Command(list) => text += &self.output(list).unwrap_or(UNKNOWN.into()),
+                Part::Elements(words) => text += &self.fields(words).join(" "),
+                _ => text.push(UNKNOWN),
+            }
+        }
+        text
+    }
+
+    fn parameter(&self, parameter: &Parameter) -> String {
+        let value = match parameter.name.as_str() {
+            "0" | "BASH_SOURCE" => Some(self.script.to_string_lossy().into_owned()),
+            "@" | "*" => Some(self.arguments.join(" ")),
+            "PWD" => Some(self.directory.to_string_lossy().into_owned()),
+            name if let Ok(number) = name.parse::<usize>() => {
+                Some(self.arguments.get(number.wrapping_sub(1)).cloned().unwrap_or_default())
+            }
+            name => self.variables.get(name).map(|(value, _)| value.to_owned()),
+        };
+        let is_empty = value.as_ref().is_none_or(String::is_empty);
+        match (&parameter.operation, value) {
+            (Operation::Fallback { kind: b'-' | b'=', word, .. }, _) if is_empty => self.text(word),
+            (Operation::Fallback { kind: b'+', .. }, _) if is_empty => String::new(),
+            (Operation::Fallback { kind: b'+', word, .. }, _) => self.text(word),
+            (Operation::Value | Operation::Fallback { .. }, Some(value)) if !parameter.is_indirect => value,
+            (Operation::Value, None) if SEARCH_PATHS.contains(&parameter.name.as_str()) => String::new(),
+            _ => UNKNOWN.into(),
+        }
+    }
+
+    /// What the usual ways for a script to find its own folder print.
+    fn output(&self, list: &List) -> Option<String> {
+        let mut commands = simple_commands(list).map(|words| self.fields(words));
+        let first = commands.next()?;
+        let operand = || first.get(1..)?.last().map(Path::new);
+        let path = match (first.first()?.as_str(), commands.next()) {
+            ("pwd", None) => self.directory.clone(),
+            ("dirname", None) => Path::new(".").join(operand()?.parent()?),
+            ("readlink" | "realpath", None) => self.files.locate(&self.directory.join(operand()?))?.path,
+            ("cd", Some(next)) if next.first()? == "pwd" => tidy(&self.directory.join(operand()?)),
+            ("which" | "command", None) => return Some(operand()?.to_str()?.to_owned()),
+            _ => return None,
+        };
+        path.into_os_string().into_string().ok()
+    }
+}
+
+fn simple_commands(list: &List) -> impl Iterator<Item = &[Vec<Part>]> {
+    let commands = list.iter().flat_map(|chain| &chain.pipelines).flat_map(|pipeline| &pipeline.commands);
+    commands.filter_map(|it| if let Kind::Simple { words, .. } = &it.kind { Some(&words[..]) } else { None })
+}
+
+fn is_test(command: &Command) -> bool {
+    match &command.kind {
+        Kind::Simple { words, .. } => {
+            matches!(words.first().map(|word| &word[..]), Some([Part::Literal(name)]) if name == b"[" || name == b"test")
+        }
+        kind => matches!(kind, Kind::Condition(_) | Kind::Arithmetic(_)),
+    }
+}
+
+/// The shell's own commands and the commonest utilities, which start nothing and are not worth looking up.
+fn is_builtin(name: &str) -> bool {
+    const NAMES: &str = ": [ alias break cat cd chmod continue cp date echo eval exit false grep hash hostname kill ln \
+                         ls mkdir mv nvidia-smi popd printf pwd read return rm sed set shift shopt sleep tee test \
+                         touch trap true type ulimit umask unset wait which";
+    NAMES.split_whitespace().any(|known| known == name)
+}

@@ -1,0 +1,153 @@
+//! The job's command line: scripts, their imports, launchers and wrappers, binds and variables.
+
+use super::root::*;
+use crate::support::*;
+
+const NEW: &str = "580.65.06";
+
+/// On an H100, `good` works and `bad` fails.
+fn two_packages(scratch: &Scratch) -> Root<'_> {
+    let root = Root::new(scratch);
+    root.python().toolkit("12.4");
+    root.package("good", with_kernels(made_up("80,90"))).package("bad", with_kernels(made_up("70,80")));
+    scratch.write("use_good.py", "import good\n");
+    scratch.write("use_bad.py", "import bad\n");
+    root
+}
+
+#[test]
+fn the_imports_of_a_script_and_of_the_users_modules_choose_the_packages() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = two_packages(&scratch);
+    scratch.write("project/__init__.py", "");
+    scratch.write("project/model.py", "from .layers import dense\n");
+    scratch.write("project/layers.py", "from bad import ops\n");
+    root.write(&package("wrapper/__init__.py"), "from . import core\n")
+        .write(&package("wrapper/core.py"), "import bad\n");
+    root.write(&package("plain/__init__.py"), "").write(&package("lazy/__init__.py"), "");
+    root.record("lazy-1.0", &["bad>=1"]);
+    let cases = [
+        ("import good", "works"),
+        ("import good, bad", "fails"),
+        ("import good\nfrom project.model import Net", "fails"),
+        ("import good, wrapper", "fails"),
+        ("import lazy", "fails"),
+        ("import good, lazy", "works"),
+        ("import good\n# import bad\n'''\nimport bad\n'''", "works"),
+        ("import good\ntry:\n    import bad\nexcept ImportError:\n    pass", "unknown"),
+        ("import good\ndef main():\n    import bad\nif __name__ == '__main__':\n    main()", "fails"),
+        ("import good\ndef export():\n    import bad", "unknown"),
+        ("import os, plain", "no-cuda"),
+        ("import absent", "unknown"),
+        ("import torch", "fails"),
+        ("import subprocess\nsubprocess.run('solver')", "unknown"),
+        ("import importlib, sys\nimportlib.import_module(sys.argv[1])", "unknown"),
+        ("\u{feff}import good\r\nimport bad\r\n", "fails"),
+    ];
+    for (script, verdict) in cases {
+        println!("{script}");
+        scratch.write("train.py", script);
+        root.check_job("root python train.py --lr 0.1", NEW, "h100").is(verdict);
+    }
+    scratch.bash("gpurun check --gpu h100 root python absent.py").run().exits(2).stderr_has("absent.py");
+}
+
+#[test]
+fn launchers_and_wrapper_scripts_are_seen_through() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = two_packages(&scratch);
+    root.write(&package("runner/__init__.py"), "")
+        .write("usr/local/bin/torchrun", "#!/usr/local/bin/python\nimport runner\n");
+    root.write(
+        "usr/local/bin/job",
+        "#!/bin/bash\nset -e\nmain() { exec python -u \"$@\"; }\necho start; main \"$1\"\n",
+    );
+    scratch
+        .write("sub/job.sh", "HERE=$(cd \"$(dirname \"$0\")\" && pwd)\ncd \"$HERE/..\" && ${PYTHON:-python} $1.py\n");
+    let commands = [
+        "NAME.py",
+        "python -u -W ignore -X dev NAME.py",
+        "python -m NAME",
+        "python -c 'import NAME'",
+        "torchrun --nproc-per-node 4 NAME.py --resume other.py",
+        "torchrun --standalone -m NAME",
+        "python -m runner.launch NAME.py",
+        "env A=1 timeout 5h mpirun -np 4 python NAME.py",
+        "bash -lc 'cd . && python NAME.py | tee log'",
+        "job NAME.py",
+        "bash sub/job.sh NAME",
+        "python $PWD/NAME.py",
+    ];
+    for command in commands {
+        for (name, verdict) in [("use_good", "works"), ("use_bad", "fails")] {
+            println!("{command}");
+            root.check_job(&format!("root {}", command.replace("NAME", name)), NEW, "h100").is(verdict);
+        }
+    }
+    root.check_job("root sh -c 'source $VENV/bin/activate; python use_bad.py'", NEW, "h100").is("unknown");
+    root.write(".singularity.d/runscript", "#!/bin/sh\nexec python -c 'import bad'\n").check(NEW, "h100").is("fails");
+}
+
+#[test]
+fn a_wrapper_that_computes_its_programs_folder_stands_for_all_the_builds() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.toolkit("12.4").write("opt/md/bin/md", "#!/bin/bash\nexec \"$(pick)/md\" \"$@\"\n");
+    root.compile("opt/md/bin.SSE/md", with_kernels(made_up("80"))).compile("opt/other", with_kernels(made_up("90")));
+    root.compile("opt/md/bin.AVX/md", with_kernels(made_up("80")));
+    root.check_program("/opt/md/bin/md", NEW, "a100").is("works");
+    root.check_program("/opt/md/bin/md", NEW, "h100").is("fails");
+}
+
+#[test]
+fn binds_overlays_and_variables_change_what_the_job_finds() {
+    require!(Program("cc"), Program("mksquashfs"));
+    let scratch = Scratch::new();
+    let root = two_packages(&scratch);
+    let rebuilt = with_kernels(made_up("90"));
+    root.compile(&format!("../layer/upper/{PACKAGES}/bad/_C.abi3.so"), rebuilt);
+    root.link("../layer/upper/usr/local/bin/python", "python3.12");
+    scratch.write("layer/upper/usr/local/pyvenv.cfg", "");
+    scratch.bash("mksquashfs layer/upper layer.sqfs -quiet -no-progress").run().succeeds();
+    let cases = [
+        ("root python", "fails"),
+        ("--overlay layer root python", "works"),
+        ("--overlay layer.sqfs root python", "works"),
+        ("--bind layer/upper/usr/local:/venv --bind root/usr/local/bin:/venv/bin root /venv/bin/python", "works"),
+        (&format!("--bind layer/upper/{PACKAGES}:/site-packages --env PYTHONPATH=/site-packages root python"), "works"),
+        (&format!("--bind layer.sqfs:/{PACKAGES}/bad:image-src=/{PACKAGES}/bad root python"), "works"),
+    ];
+    scratch.write("train.py", "import bad\n");
+    for (words, verdict) in cases {
+        println!("{words}");
+        root.check_job(&format!("{words} train.py"), NEW, "h100").is(verdict);
+    }
+    scratch.bash("gpurun check --gpu h100 --bind absent root python").run().exits(2).stderr_has("cannot bind");
+}
+
+#[test]
+fn the_images_scripts_give_the_loaders_path() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().write("opt/cuda/lib/libcudart.so.12", "").write("opt/conda/envs/ml/conda-meta/history", "");
+    root.write("opt/conda/envs/ml/etc/conda/activate.d/a.sh", "export LD_LIBRARY_PATH=$CONDA_PREFIX/../../../cuda/lib");
+    root.compile("app", Binary { needs: &["libcudart.so.12"], ..with_kernels(made_up("90")) });
+    let cases = [
+        ("", "fails"),
+        ("# LD_LIBRARY_PATH=/opt/cuda/lib", "fails"),
+        (r#"export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-"/opt/cuda/lib"}""#, "works"),
+        (r#"[ -n "${LD_LIBRARY_PATH-}" ] || LD_LIBRARY_PATH='/opt/cuda/lib'; export LD_LIBRARY_PATH"#, "works"),
+        ("TOP=/opt/cuda\n  export LD_LIBRARY_PATH=/a:${TOP}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} # why", "works"),
+        (". /opt/conda/etc/profile.d/conda.sh\nconda activate ml", "works"),
+        ("export LD_LIBRARY_PATH=$(python -c 'print(1)')", "unknown"),
+        (&format!("X=a\n{}Y={}", "X=$X$X$X\n".repeat(100), "${Z:-".repeat(50_000)), "unknown"),
+        ("f() { f; f; f; f; f; f; f; }; f; . /.singularity.d/env/90-environment.sh", "fails"),
+    ];
+    for (script, verdict) in cases {
+        root.write(".singularity.d/env/90-environment.sh", script).check_program("/app", NEW, "h100").is(verdict);
+    }
+}

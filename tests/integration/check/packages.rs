@@ -1,0 +1,199 @@
+//! Any package with CUDA code, the libraries that it opens, its processor, and what to install instead.
+
+use super::root::*;
+use crate::support::*;
+
+const NEW: &str = "580.65.06";
+const CUBLAS_WHEEL: &str = "nvidia/cublas/lib/libcublas.so.12";
+
+fn importing(root: &Root, modules: &str, driver: &str, gpu: &str) -> Answer {
+    root.check_job(&format!("root python -c 'import {modules}'"), driver, gpu)
+}
+
+#[test]
+fn no_package_excuses_another_and_those_that_disagree_get_a_row_each() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.4").compile("opt/conda/bin/__nvcc_device_query", with_kernels(made_up("90")));
+    root.package("search", with_kernels(made_up("70,80"))).check(NEW, "h100").is("fails");
+    root.package("boost", with_kernels(made_up("70,80,90")));
+    let parts = root.check(NEW, "h100").is("unknown").0["parts"].to_string();
+    assert!(parts.contains(r#""name":"search","verdict":"fails""#) && parts.contains(r#""boost","verdict":"works""#));
+    let text = scratch.bash("gpurun check --gpu h100 root").run();
+    text.succeeds().stdout_has("  PACKAGE  VERDICT\n  search   fails\n  boost    works\n");
+    root.check(NEW, "a100").is("works");
+    root.check(NEW, "b200").is("fails");
+}
+
+#[test]
+fn an_extension_needs_its_own_runtime_and_the_framework_that_it_links() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    let framework = Binary { needs: &["libcudart.so.13"], ..with_kernels(made_up("80,90")) };
+    root.python().pytorch(PACKAGES, "13.0", made_up("80")).compile(&package("torch/lib/libtorch_cuda.so"), framework);
+    for (name, needs) in
+        [("old", ["libtorch_cuda.so", "libcudart.so.12"]), ("new", ["libtorch_cuda.so", "libcudart.so.13"])]
+    {
+        root.package(name, Binary { needs: &needs, ..with_kernels(made_up("90,100")) });
+    }
+    root.compile(&package("new/attention/_optional.so"), with_kernels(made_up("100").repeat(9)));
+    importing(&root, "old", NEW, "h100").is("fails").has("failure", &["libcudart.so.12", "built for CUDA 12"]);
+    importing(&root, "new", NEW, "h100").is("works").has("note", &["_optional.so"]);
+    importing(&root, "new", NEW, "b200").is("fails").has("failure", &["libtorch_cuda.so"]);
+}
+
+#[test]
+fn of_builds_for_several_releases_the_one_for_the_installed_runtime_counts() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().write("usr/lib/libcudart.so.12", "").write(&package("bits/__init__.py"), "");
+    for (release, needs, copies) in [("118", ["libcudart.so.11.0"], 2), ("124", ["libcudart.so.12"], 1)] {
+        let library = Binary { needs: &needs, ..with_kernels(made_up("90").repeat(copies)) };
+        root.compile(&package(&format!("bits/libbits_cuda{release}.so")), library);
+    }
+    importing(&root, "bits", NEW, "h100").is("works").has("note", &["cuda124"]);
+}
+
+#[test]
+fn a_library_that_is_opened_by_name_must_be_found_as_the_job_would_find_it() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    let source = r#"const char *name = "libcublas.so.12", *optional = "libnccl.so.2";"#;
+    root.python().toolkit("12.4").package("translate", Binary { source, ..with_kernels(made_up("70,90")) });
+    importing(&root, "translate", NEW, "h100").is("fails").has("failure", &["pip install nvidia-cublas-cu12"]);
+    root.compile(&package(CUBLAS_WHEEL), with_kernels(made_up("90")));
+    importing(&root, "translate", NEW, "h100").is("fails").has("failure", &["not on the loader's path"]);
+    let on_path = format!("--env LD_LIBRARY_PATH=/{PACKAGES}/nvidia/cublas/lib root python -c 'import translate'");
+    root.check_job(&on_path, NEW, "h100").is("works");
+    root.check_job(&on_path, NEW, "v100").is("fails").has("failure", &[CUBLAS_WHEEL, "(209)"]);
+
+    root.pytorch(PACKAGES, "12.4", made_up("90"));
+    root.compile(
+        &package("torch/lib/libtorch_cuda.so"),
+        Binary { needs: &["libcublas.so.12"], ..with_kernels(made_up("90")) },
+    );
+    importing(&root, "torch, translate", NEW, "h100").is("works");
+    root.record("translate-1.0", &["nvidia-cublas-cu12>=12.1"]);
+    importing(&root, "translate", NEW, "h100").is("works");
+
+    root.compile(&package(CUBLAS_WHEEL), Binary { flags: &["-Wl,-soname,libcublas.so.11"], ..Binary::default() });
+    importing(&root, "translate", NEW, "h100").is("fails").has("failure", &["it is libcublas.so.11"]);
+    root.write(&package(CUBLAS_WHEEL), "");
+    importing(&root, "translate", NEW, "h100").is("fails").has("failure", &["no ELF file"]);
+}
+
+#[test]
+fn the_parts_of_cudnn_must_be_there_and_have_code_for_the_gpu() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python()
+        .toolkit("12.9")
+        .package("net", Binary { needs: &["libcudnn.so.9"], ..with_kernels(made_up("70,90")) });
+    root.compile(
+        "usr/lib/libcudnn.so.9",
+        Binary { source: r#"const char *part = "libcudnn_ops.so";"#, ..Binary::default() },
+    );
+    importing(&root, "net", NEW, "h100").is("unknown").has("unknown", &["libcudnn_ops.so.9"]);
+    importing(&root, "net; net.Conv2d()", NEW, "h100").is("fails");
+    root.compile("usr/lib/libcudnn_ops.so.9", with_kernels(made_up("75,90")));
+    importing(&root, "net", NEW, "h100").is("works");
+    importing(&root, "net", NEW, "v100").is("fails").has("failure", &["pip install 'nvidia-cudnn-cu12<9.11'"]);
+}
+
+#[test]
+fn a_compiler_newer_than_the_driver_fails_only_the_plugin_that_fetches_ptx() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().write("usr/lib/libnvrtc.so.12", "").write("usr/lib/libnvrtc-builtins.so.12.9", "");
+    root.compile("opt/md/libDynamics.so", Binary::default());
+    root.package("md", Binary { flags: &["-Wl,-rpath,/opt/md"], ..needing(&["libDynamics.so"]) });
+    for (function, verdict) in [("nvrtcGetPTX", "fails"), ("nvrtcGetCUBIN", "works")] {
+        let source = &format!("int {function}(void); int get(void) {{ return {function}(); }}");
+        root.compile(
+            "opt/md/plugins/libDynamicsCUDA.so",
+            Binary { source, ..needing(&["libnvrtc.so.12", "libcuda.so.1"]) },
+        );
+        assert!(importing(&root, "md", "535.183.01", "a100").0["verdict"].as_str().unwrap().starts_with(verdict));
+        importing(&root, "md", NEW, "a100").is("works");
+    }
+}
+
+#[test]
+fn what_only_opens_the_driver_is_unknown_and_a_cpu_framework_on_a_cuda_base_is_no_cuda() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().package("jit", Binary { source: r#"const char *driver = "libcuda.so";"#, ..Binary::default() });
+    root.check(NEW, "h100").is("unknown");
+    root.toolkit("12.4").write(&package("torch/version.py"), "cuda = None\nhip = None\n");
+    root.check(NEW, "h100").is("no-cuda").has("note", &["PyTorch was built without CUDA"]);
+    importing(&root, "torch", NEW, "h100").is("no-cuda");
+}
+
+#[test]
+fn a_library_that_is_not_cudas_fails_the_program_that_needs_it() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.4");
+    root.compile("app", Binary { needs: &["libfftw3.so.3", "libgomp.so.1"], ..with_kernels(made_up("90")) });
+    root.check_program("/app", NEW, "h100").is("fails").has("failure", &["libfftw3.so.3, libgomp.so.1"]);
+    root.write("usr/lib/libfftw3.so.3", "").write("usr/lib/libgomp.so.1", "").check(NEW, "h100").is("works");
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_image_must_be_for_the_nodes_processor_and_a_wheel_for_the_images() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.8").compile("bin/sh", Binary::default()).package("net", with_kernels(made_up("90,100")));
+    root.check(NEW, "h200").is("works");
+    for gpu in ["GH200", "NVIDIA GB200"] {
+        root.check(NEW, gpu).is("fails").has("failure", &["amd64", "arm64"]);
+    }
+    scratch.write("cluster.toml", "[[target]]\ndriver = 580\ngpu = 'H100'\narchitecture = 'aarch64'\n");
+    scratch.bash("gpurun check --targets cluster.toml root").run().exits(1).stdout_has("Exec format error");
+    let module = package("net/_C.abi3.so");
+    let mut for_arm = std::fs::read(root.path(&module)).unwrap();
+    for_arm[18] = 183;
+    root.write(&module, for_arm).check(NEW, "h200").is("fails").has("failure", &["_C.abi3.so is for arm64"]);
+}
+
+#[test]
+fn a_build_for_the_other_makers_gpus_is_said_to_be_that() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().pytorch(PACKAGES, "12.4", made_up("90"));
+    for gpu in ["mi250x", "AMD Instinct MI300A", "gfx942"] {
+        root.check("6.8.5", gpu).is("fails").has("failure", &["is a CUDA build"]);
+    }
+    root.write(&package("torch/version.py"), "cuda = None\nhip: Optional[str] = '6.2.41133'\n");
+    root.check(NEW, "h100").is("no-cuda").has("note", &["PyTorch is a ROCm build"]);
+    root.check(NEW, "mi250x").is("unknown").has("unknown", &["ROCm build"]);
+    root.compile("app", needing(&["libamdhip64.so.6"])).check_program("/app", NEW, "h100").has("note", &["ROCm"]);
+}
+
+#[test]
+fn the_remedy_names_the_build_that_suits_every_target_or_says_that_none_does() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().pytorch(PACKAGES, "12.8", made_up("70,80,90,100"));
+    let cases = [
+        ("--driver 570 --gpu p100", "'torch>=2.6,<2.15' --index-url https://download.pytorch.org/whl/cu126"),
+        ("--driver 470 --driver 570 --gpu p100", "whl/cu118"),
+        ("--driver 570 --gpu p100 --gpu b200", "no published build of PyTorch"),
+        ("--gpu k80 --gpu b200", "no build suits every target"),
+    ];
+    for (targets, remedy) in cases {
+        scratch.bash(format!("gpurun check {targets} root")).run().exits(1).stdout_has(remedy);
+    }
+}
