@@ -25,13 +25,16 @@ mod sys;
 
 pub use build::parse::{Values, parse};
 pub use cli::run;
-pub use cuda::inspect::{Depth, Inspector};
+pub use cuda::inspect::{Depth, Inspector, excerpt};
+pub use cuda::job::{Job as CheckedJob, Mount as CheckedBind, Root as CheckedRoot};
 pub use cuda::launch_check::{Decision, Launch, decide_afresh};
 pub use cuda::rules::{Gpu, Target, Verdict, judge};
+pub use cuda::view::View;
 pub use format::elf::{Contents, Elf};
 pub use format::ext::Ext;
 pub use format::fatbin::{Container, Version, compiler_release};
 pub use format::ld_cache::Cache;
+pub use format::python::Source as PythonSource;
 pub use format::region::Region;
 pub use format::sif::{Architecture, DESCRIPTOR_SIZE, Descriptor, HEADER_SIZE, Header, kind};
 pub use format::squashfs::read::Squashfs;

@@ -105,6 +105,12 @@ impl<'a> Cached<'a> {
         Ok(None)
     }
 
+    /// Whether the cache has the image that a launch would run.
+    pub fn is_current(&self) -> bool {
+        let will_do = |record| self.will_do(&record, Purpose::Launch).unwrap_or(false);
+        self.ready_image().is_some() || self.current_record().is_some_and(will_do)
+    }
+
     fn before(&self) -> Before {
         Before { writable: self.entry.prepare(), failure: self.entry.failure() }
     }

@@ -15,6 +15,7 @@ use anyhow::Result;
 use nix::errno::Errno;
 
 use super::cached::Cached;
+use super::job::FirstAnswer;
 use super::layers::{self, Layer, Store};
 use super::{Conversion, Fetch, Source};
 use crate::cache::atomic_file::AtomicFile;
@@ -52,7 +53,8 @@ pub fn open_to_read(reference: &OsStr, request: &FetchRequest, settings: &Settin
     let mut fetch = Fetch::new(request, settings);
     let has_layers = matches!(source, Source::Archive(_) | Source::Registry { scheme: "docker", .. });
     // An image that was converted for a launch is quicker to read, and serves when its registry does not answer.
-    if !has_layers || Cached::find(&source, &fetch).is_some_and(|cached| cached.is_current()) {
+    let job = FirstAnswer::about(&source, &fetch);
+    if !has_layers || Cached::find(&source, &fetch, &job).is_some_and(|cached| cached.is_current()) {
         return super::open(reference, request, settings).map(as_image);
     }
     fetch.excerpting = Some(Excerpting { sieve, result: OnceLock::new() });

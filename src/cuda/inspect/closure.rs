@@ -27,6 +27,8 @@ const RUNTIME_MARK: &str = "CUDA driver version is insufficient";
 const OPENED: &[&str] = &["cublas", "cublasLt", "cudnn", "nvrtc"];
 /// The parts of cuDNN that every convolution loads.
 const CUDNN_PARTS: &[&str] = &["cudnn_graph", "cudnn_ops", "cudnn_cnn", "cudnn_ops_infer", "cudnn_cnn_infer"];
+/// From release 9 on it chooses among these, and may do without one.
+const CUDNN_ENGINES: &[&str] = &["cudnn_engines_precompiled", "cudnn_engines_runtime_compiled", "cudnn_heuristic"];
 
 /// How a Python package finds libraries, besides the loader's way.
 pub struct Python {
@@ -269,8 +271,7 @@ impl<'a> Closure<'a> {
         if found.is_some() && libraries::is_vendor(name) {
             self.loaded.insert(name.to_owned());
         }
-        let (path, file) =
-            found.or_else(|| self.off_the_path(name, needed_by, need).map(|it| (it.path.clone(), it)))?;
+        let (path, file) = found.or_else(|| self.off_the_path(name, needed_by, need))?;
         if let Some(python) =
             self.python.as_ref().filter(|python| !python.module.is_empty() && !libraries::is_vendor(name))
         {
@@ -290,17 +291,17 @@ impl<'a> Closure<'a> {
     }
 
     /// The nearest file of one of NVIDIA's libraries, wherever it lies.
-    fn copy_of(&self, soname: &str, needed_by: &Path) -> Option<Found> {
+    fn copy_of(&self, soname: &str, needed_by: &Path) -> Option<(PathBuf, Found)> {
         let is_same =
             |name: &str| name.strip_prefix(soname).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
         let copies = self.inspector.survey.named(is_same).filter(|path| !path.iter().any(|name| name == "stubs"));
         let is_wheel = |path: &Path| self.python.iter().flat_map(|it| &it.sites).any(|site| path.starts_with(site));
-        let copies = copies.filter_map(|path| self.inspector.files.file(path));
-        copies.max_by_key(|copy| (is_wheel(&copy.path), nearness(&copy.path, needed_by)))
+        let copies = copies.filter_map(|path| Some((path.clone(), self.inspector.files.file(path)?)));
+        copies.max_by_key(|(path, _)| (is_wheel(path), nearness(path, needed_by)))
     }
 
     /// What stands in for a library that the loader does not find. It is missing unless the job loads it by path.
-    fn off_the_path(&mut self, soname: &str, needed_by: &Path, need: Need) -> Option<Found> {
+    fn off_the_path(&mut self, soname: &str, needed_by: &Path, need: Need) -> Option<(PathBuf, Found)> {
         if !libraries::is_vendor(soname) {
             let found = self.in_packages(soname);
             // A library's user may have the rest on its own search path, and the node brings graphics.
@@ -308,13 +309,13 @@ impl<'a> Closure<'a> {
                 let need = if self.is_path_known { need } else { need.min(Need::Unsure) };
                 self.consumer.missing.push(MissingLibrary::new(soname, needed_by, need));
             }
-            return found;
+            return found.map(|file| (file.path.clone(), file));
         }
         let copy = self.copy_of(soname, needed_by);
-        let is_loaded_by_path = |copy: &Found| match &self.python {
-            _ if libraries::is_vendor(name_of(needed_by)) && folder_of(&copy.path) == folder_of(needed_by) => true,
-            Some(python) if python.finds_wheels && python.sites.iter().any(|site| copy.path.starts_with(site)) => true,
-            Some(python) if python.folders.iter().any(|folder| folder == folder_of(&copy.path)) => true,
+        let is_loaded_by_path = |(copy, _): &(PathBuf, Found)| match &self.python {
+            _ if libraries::is_vendor(name_of(needed_by)) && folder_of(copy) == folder_of(needed_by) => true,
+            Some(python) if python.finds_wheels && python.sites.iter().any(|site| copy.starts_with(site)) => true,
+            Some(python) if python.folders.iter().any(|folder| folder == folder_of(copy)) => true,
             // A tree without a loader's cache or a C library is no whole system, and its search path says little.
             _ => !self.inspector.loader.has_cache() && !self.inspector.has_libc,
         };
@@ -325,7 +326,7 @@ impl<'a> Closure<'a> {
                 || self.python.as_ref().is_some_and(|it| it.may_load_by_path);
             let is_sure = self.is_path_known && (copy.is_none() || !may_be_found);
             let need = if is_sure { need } else { need.min(Need::Unsure) };
-            let found_at = copy.as_ref().map(|copy| copy.path.clone());
+            let found_at = copy.as_ref().map(|(path, _)| path.clone());
             self.consumer.missing.push(MissingLibrary { found_at, ..MissingLibrary::new(soname, needed_by, need) });
         }
         copy
@@ -443,7 +444,7 @@ impl<'a> Closure<'a> {
             self.read_kernels(&file.path, &binary, Holder::Vendor, true);
         }
         let search = search.of_dependency(path, &binary.linking);
-        self.add_dependencies(&file.path, &binary, &search, *need, true);
+        self.add_dependencies(path, &binary, &search, *need, true);
         self.add_parts(dependency, &binary, search);
     }
 
@@ -463,7 +464,7 @@ impl<'a> Closure<'a> {
     }
 
     /// cuDNN and NVRTC open parts of their own when they are first used.
-    fn add_parts(&mut self, Dependency { file, name, need, .. }: &Dependency, binary: &Binary, search: Search) {
+    fn add_parts(&mut self, Dependency { file, path, name, need, .. }: &Dependency, binary: &Binary, search: Search) {
         let searches = [search];
         if libraries::stem(name) == Some("cudnn") && file.attributes.size <= QUICK_VENDOR_LIMIT {
             let major = libraries::version(name).split('.').next().unwrap_or_default();
@@ -472,14 +473,19 @@ impl<'a> Closure<'a> {
                 // Its handle needs the first part, and only the layers of a network need the others.
                 let is_for_layers = *part != "cudnn_graph" || self.consumer.relies_on.is_none();
                 let need = if is_for_layers { Need::LikelyCalls.min(*need) } else { *need };
-                self.open(&[format!("lib{part}.so.{major}")], &file.path, &searches, need);
+                self.open(&[format!("lib{part}.so.{major}")], path, &searches, need);
+            }
+            if self.loaded.contains(&format!("libcudnn_graph.so.{major}")) {
+                for part in CUDNN_ENGINES {
+                    self.open(&[format!("lib{part}.so.{major}")], path, &searches, Need::Unsure.min(*need));
+                }
             }
         } else if libraries::is_nvrtc(name) && file.attributes.size > QUICK_VENDOR_LIMIT && !name.contains('-') {
             let release = self.consumer.compilers.last().map(|it| &it.toolkit).filter(|it| it.minor.is_some());
             let names =
                 Vec::from_iter(release.filter(|it| it.major > 10).map(|it| format!("libnvrtc-builtins.so.{it}")));
             let is_relied_on = self.consumer.relies_on.is_some() || !self.consumer.has_own_kernels();
-            self.open(&names, &file.path, &searches, if is_relied_on { *need } else { Need::SomeCalls });
+            self.open(&names, path, &searches, if is_relied_on { *need } else { Need::SomeCalls });
         }
     }
 

@@ -1,6 +1,8 @@
 //! Damaged ELF files, fatbins and file systems.
 
-use gpurun::{Container, Contents, Depth, Gpu, Image, Inspector, Target, Verdict, Version, judge};
+use gpurun::{
+    CheckedJob, CheckedRoot, Container, Contents, Depth, Gpu, Image, Inspector, Target, Verdict, Version, View, judge,
+};
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
@@ -115,11 +117,41 @@ fn no_change_to_a_programs_tables_makes_it_work_on_a_gpu_that_it_has_no_code_for
             .for_each(|(position, byte)| bytes[position.rem_euclid(whole.len() as isize) as usize] = byte);
         std::fs::write(root.path("app"), bytes).unwrap();
         let image = Image::open(&root.path("")).unwrap();
-        let (image, job) = (job::Root::of(&image), Job { command: vec!["/app".into()], ..Job::default() });
+        let (image, job) =
+            (CheckedRoot::of(&image), CheckedJob { command: vec!["/app".into()], ..CheckedJob::default() });
         let view = View::new(image.tree.clone(), &job);
         let (facts, _) = Inspector::new(&view, &image, &job, Depth::Full, &[Version::new(9, 0)]).facts();
         prop_assert!(judge(&facts, &target).verdict != Verdict::Works);
         Ok(())
     };
     runner(300).run(&changes, property).unwrap();
+}
+
+#[test]
+fn an_excerpt_of_a_changed_fatbin_holds_only_its_own_bytes_in_order() {
+    let whole = ["12.0-lz4", "13.0-zstd"].map(real).concat();
+    let changes = prop::collection::vec((0..200usize, any::<u8>()), 0..6);
+    let property = |(length, changes): (usize, Vec<(usize, u8)>)| {
+        let (mut bytes, mut end) = (whole.clone(), 0);
+        changes.into_iter().for_each(|(position, byte)| bytes[position] = byte);
+        bytes.truncate(length);
+        let mut keep = |offset: u64, part: &[u8]| {
+            assert!(offset >= end && bytes[offset as usize..].starts_with(part));
+            end = offset + part.len() as u64;
+            Ok(())
+        };
+        gpurun::excerpt::copy("kernels".as_ref(), length as u64, &mut &bytes[..], &mut keep).unwrap();
+        Ok(())
+    };
+    runner(2000).run(&(0..whole.len(), changes), property).unwrap();
+}
+
+#[test]
+fn any_text_is_read_as_python() {
+    let text = r#"(import|from|def|class|if|async|é|a|\.|\\|'|'''|"|\(|\)|:|,|;|#| |\n){0,40}"#;
+    let property = |text: String| {
+        prop_assert!(gpurun::PythonSource::parse(&text).imports.len() <= text.len());
+        Ok(())
+    };
+    runner(2000).run(&text, property).unwrap();
 }

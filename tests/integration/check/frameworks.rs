@@ -47,7 +47,7 @@ fn each_python_is_judged_by_its_own_environment() {
         .pytorch("envs/new/lib/python3.12/site-packages", "12.4", made_up("70,90"))
         .write("envs/cpu/lib/python3.12/site-packages/torch/version.py", "cuda = None\n")
         .write("usr/bin/python3", "")
-        .write("train", "#!/envs/old/bin/python\n");
+        .write("train", "#!/envs/old/bin/python\nimport torch\n");
     for name in ["old", "new", "cpu"] {
         root.link(&format!("envs/{name}/bin/python"), "/usr/bin/python3");
     }

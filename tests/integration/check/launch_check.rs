@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use gpurun::{CudaCheck, Decision, Image, Launch, decide_afresh};
+use gpurun::{CheckedBind, CheckedJob, CudaCheck, Decision, Image, Launch, decide_afresh};
 
 use super::root::*;
 use crate::support::*;
@@ -13,11 +13,11 @@ const A100: &str = "NVIDIA A100-SXM4-40GB";
 const H100: &str = "NVIDIA H100 80GB HBM3";
 const GEFORCE: &str = "NVIDIA GeForce RTX 3090";
 
-fn decide(root: &Root, command: &str, driver: &str, gpus: &[&str], binds: &[Mount]) -> Decision {
+fn decide(root: &Root, command: &str, driver: &str, gpus: &[&str], binds: &[CheckedBind]) -> Decision {
     let command: Vec<OsString> = command.split_whitespace().map(OsString::from).collect();
     let gpus: Vec<String> = gpus.iter().map(ToString::to_string).collect();
     let image = &Image::open(&root.path("")).unwrap();
-    let job = &Job { command, binds: binds.to_vec(), ..Job::default() };
+    let job = &CheckedJob { command, binds: binds.to_vec(), ..CheckedJob::default() };
     decide_afresh(&Launch { image, job, driver, gpus: &gpus, check: CudaCheck::Enforce, has_host_libraries: false })
 }
 
@@ -62,7 +62,7 @@ fn nothing_is_refused_that_an_older_toolkit_or_a_bind_may_let_run() {
     let root = with_commands(&scratch);
     root.toolkit("12.4");
     scratch.write("older/lib64/libcudart.so.11.2.152", "");
-    let on = |target: &str| [Mount { source: scratch.path("older"), image: None, target: target.into() }];
+    let on = |target: &str| [CheckedBind { source: scratch.path("older"), image: None, target: target.into() }];
     assert_eq!(reaction(decide(&root, "python", OLD, &[A100], &on("/usr/local/cuda"))), "silent");
     assert_eq!(reaction(decide(&root, "python", OLD, &[A100], &on("/data"))), "refuses");
     assert_eq!(reaction(decide(&root, "/data/absent", OLD, &[A100], &on("/data"))), "warns");

@@ -228,7 +228,7 @@ fn an_oci_image_is_read_from_its_layers_and_gives_the_report_of_its_tree() {
          umoci config --image layout:v1 --config.env LD_LIBRARY_PATH=/opt/cuda"
     );
     scratch.bash(make).run().succeeds();
-    for (gpu, verdict) in [("a100", "works"), ("h100", "unknown"), ("t4", "fails")] {
+    for (gpu, verdict) in [("a100", "works"), ("h100", "works"), ("t4", "fails")] {
         for command in ["", "python /app/run.py"] {
             let of_tree = root.check_job(&format!("--env LD_LIBRARY_PATH=/opt/cuda root {command}"), "580", gpu);
             assert_eq!(root.check_job(&format!("oci:layout:v1 {command}"), "580", gpu).is(verdict).0, of_tree.0);

@@ -38,7 +38,8 @@ fn an_extension_needs_its_own_runtime_and_the_framework_that_it_links() {
     {
         root.package(name, Binary { needs: &needs, ..with_kernels(made_up("90,100")) });
     }
-    root.compile(&package("new/attention/_optional.so"), with_kernels(made_up("100").repeat(9)));
+    root.record("nvidia_cuda_runtime-13.0.96", &[])
+        .compile(&package("new/attention/_optional.so"), with_kernels(made_up("100").repeat(9)));
     importing(&root, "old", NEW, "h100").is("fails").has("failure", &["libcudart.so.12", "built for CUDA 12"]);
     importing(&root, "new", NEW, "h100").is("works").has("note", &["_optional.so"]);
     importing(&root, "new", NEW, "b200").is("fails").has("failure", &["libtorch_cuda.so"]);

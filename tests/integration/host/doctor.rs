@@ -82,7 +82,7 @@ fn target_entries_of_several_nodes_make_a_targets_file() {
     let node = Node::with_gpus(2);
     let script =
         "SLURM_JOB_PARTITION=big gpurun doctor --target 'a \"100\"' >targets; gpurun doctor --target b >>targets
-                  gpurun check --targets targets --format json $GLIBC";
+                  gpurun check --targets targets --fail-on fails --format json $GLIBC";
     let results = node.run(script).succeeds().json()["results"].clone();
     assert_eq!((results.as_array().unwrap().len(), &results[1]["driver"]), (2, &json!(VERSION)));
     let first = &node.scratch.read("targets").parse::<toml::Table>().unwrap()["target"][0];

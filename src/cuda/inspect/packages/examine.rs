@@ -98,7 +98,7 @@ impl<'a> Package<'a> {
             finds_wheels,
             may_load_by_path,
             is_known: known.is_some(),
-            is_recorded: finding.requirements.is_some(),
+            is_recorded: finding.requirements.as_ref().is_some_and(|all| !all.is_empty()),
         });
         closure
     }
