@@ -6,11 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::decision_cache::{self, Basis};
-use super::inspect::{Depth, DriverCopy, Facts, Holder, Inspector, Need, Subject, Toolkit};
+use super::inspect::{Depth, DriverCopy, Facts, Holder, Inspector, MissingLibrary, Need, Subject, Toolkit};
 use super::job::{Job, Root};
-use super::rules::{
-    Cause, Component, DriverVersion, Gpu, Judgement, Reason, Severity, Target, Verdict, could_run, judge,
-};
+use super::rules::{Cause, DriverVersion, Gpu, Judgement, Reason, Severity, Target, Verdict, could_run, judge};
 use super::view::View;
 use crate::format::fatbin::Version;
 use crate::image::Image;
@@ -201,7 +199,9 @@ impl<'a> Check<'a> {
                 severity == Severity::Failure && matches!(cause, Cause::DriverTooOld | Cause::GpuUnsupportedByDriver)
             }
             (Severity::Failure, Cause::MissingLibrary) if self.launch.has_host_libraries => {
-                missing.any(|it| Some(&it.needed_by) == reason.file.as_ref() && Component::of(&it.soname).is_some())
+                let is_meant =
+                    |it: &MissingLibrary| Some(&it.needed_by) == reason.file.as_ref() || it.found_at == reason.file;
+                missing.any(|it| is_meant(it) && !it.may_come_from_host())
             }
             (Severity::Failure, _) => true,
             (Severity::Unknown, cause) => {

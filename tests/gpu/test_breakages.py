@@ -93,7 +93,7 @@ def folders():
     """Where the node has NVIDIA's libraries and compilers."""
     packages = Path(importlib.util.find_spec("torch").origin).parents[1]
     found = [*packages.glob("nvidia/*/lib"), *packages.glob("nvidia/*/bin")]
-    found += [TOOLKIT / "lib64", TOOLKIT / "bin"]
+    found += [TOOLKIT / "lib64", TOOLKIT / "bin", *Path("/usr/lib").glob("*-linux-gnu")]
     return sorted({folder.resolve() for folder in found if folder.is_dir()})
 
 
@@ -165,3 +165,10 @@ class Breakages(GpuTest):
                     self.assertNotIn("torchvision", json.dumps(result["reasons"]))
         failures = [result for result, _ in outcomes if result["verdict"] == "fails"]
         self.assertGreaterEqual(len(failures), 15)
+
+    def test_no_reason_names_a_runtime_that_another_wheel_bundles(self):
+        report = gpurun("check", "--this-node", "--format=json", IMAGE, check=False)
+        reasons = json.loads(report.stdout)["results"][0]["reasons"]
+        bundled = [it for it in reasons if "torchvision.libs" in (it["file"] or "")]
+        self.assertTrue(reasons)
+        self.assertEqual([it for it in bundled if "torchvision" not in it["message"]], [])

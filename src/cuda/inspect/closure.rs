@@ -267,7 +267,17 @@ impl<'a> Closure<'a> {
         is_optional: bool,
     ) -> Option<PathBuf> {
         let Inspector { files, loader, .. } = self.inspector;
-        let found = loader.find(files, name.as_ref(), search);
+        let without_dots = |(path, file): (PathBuf, Found)| {
+            (files.folder(folder_of(&path)).map_or(path.clone(), |folder| folder.path.join(name_of(&path))), file)
+        };
+        let mut found = loader.find(files, name.as_ref(), search).map(without_dots);
+        // A wheel's library that is loaded by path is in the process before the loader looks for the system's.
+        if let Some(python) = self.python.as_ref().filter(|it| !it.module.is_empty() && libraries::is_vendor(name)) {
+            let is_wheel = |(path, _): &(PathBuf, Found)| python.sites.iter().any(|site| path.starts_with(site));
+            if (python.finds_wheels || !self.links.is_empty()) && found.as_ref().is_some_and(|it| !is_wheel(it)) {
+                found = self.copy_of(name, needed_by).filter(is_wheel).or(found);
+            }
+        }
         if found.is_some() && libraries::is_vendor(name) {
             self.loaded.insert(name.to_owned());
         }

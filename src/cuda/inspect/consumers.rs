@@ -179,6 +179,10 @@ impl<'a> Inspector<'a> {
     /// The toolkit that lies closest to `file`. Among equals it is the one that the image makes its default.
     pub(super) fn nearest_toolkit(&self, file: &Path, major: Option<u32>) -> Option<Toolkit> {
         let candidates = self.toolkits.iter().filter(|toolkit| major.is_none_or(|major| toolkit.major == major));
+        // A copy that was bundled into a wheel serves that wheel alone.
+        let is_bundled = |toolkit: &Toolkit| name_of(folder_of(&toolkit.evidence)).ends_with(".libs");
+        let candidates =
+            candidates.filter(|toolkit| !is_bundled(toolkit) || file.starts_with(folder_of(&toolkit.evidence)));
         // Sharing only `/usr/local` or `/opt` says nothing.
         candidates.max_by_key(|toolkit| (nearness(&toolkit.evidence, file).max(3), self.is_default(toolkit))).cloned()
     }

@@ -239,6 +239,11 @@ pub enum Need {
 }
 
 impl MissingLibrary {
+    /// Hooks bring the libraries of MPI and of the fabric.
+    pub fn may_come_from_host(&self) -> bool {
+        !self.is_module && !libraries::is_vendor(&self.soname)
+    }
+
     fn new(soname: &str, needed_by: &Path, need: Need) -> MissingLibrary {
         let (soname, needed_by) = (soname.to_owned(), needed_by.to_owned());
         MissingLibrary { soname, needed_by, found_at: None, flaw: None, need, is_module: false }
