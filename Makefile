@@ -15,7 +15,7 @@ BINARY ?= $(RELEASE)
 
 export CARGO CARGO_TARGET_DIR PREFIX DESTDIR SINGULARITY_NAMES
 
-.PHONY: build help demo test test-kernels test-gpu bench lint man install dist
+.PHONY: build help demo test test-kernels test-installs test-gpu bench lint man install dist
 
 build: $(BINARY) ## Build the release binary
 
@@ -38,6 +38,10 @@ test-kernels: ## Run launches, layers and NFS on Linux 5.10 and 6.1 under QEMU, 
 	tests/tools/setup guest fixtures
 	$(CARGO) build --locked
 	tests/kernels/run $(CARGO_TARGET_DIR)/debug/gpurun '$(ARGS)'
+
+test-installs: $(BINARY) ## Check real wheels and conda packages against their labels, as root; ARGS=NAME picks some
+	tests/tools/setup packages apptainer debian cuda
+	GPURUN="$(abspath $(BINARY))" tests/installs/replay $(ARGS)
 
 test-gpu: $(BINARY) ## Run the tests that need an NVIDIA GPU
 	GPURUN="$(abspath $(BINARY))" tests/gpu/run $(ARGS)

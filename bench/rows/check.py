@@ -2,12 +2,13 @@
 
 import os
 import re
+import shlex
 import subprocess
 from collections.abc import Iterator
 
 from bench.measure import Contender, Sample, interleave, warm
 from bench.node import Command, Node
-from bench.report import FIRST, GPURUN, LATER, AtMost, Result, per_launch
+from bench.report import BARE, FIRST, GPURUN, LATER, AtMost, Result, TimesBareMetal, per_launch
 
 DRIVER = "580.178.04"
 # A dry run loads nothing, so a node without a GPU can play one with a few files in a mount namespace.
@@ -39,14 +40,26 @@ def full_check(node: Node) -> Iterator[Result]:
     ]
     work = "Check the image against five GPUs, on 2 cores"
     yield Result(work, interleave(node, [Contender(GPURUN, command)], 5), AtMost(3))
+    yield Result("The memory of that check", {GPURUN: mebibytes(node, command)}, AtMost(256), "MiB")
+
+
+def mebibytes(node: Node, command: Command) -> float:
     with node.unprivileged():
-        child = subprocess.Popen(
-            command, env=node.environment, stdout=subprocess.DEVNULL
-        )
-    _, _, usage = os.wait4(child.pid, 0)
-    yield Result(
-        "The memory of that check", {GPURUN: usage.ru_maxrss / 1024}, AtMost(256), "MiB"
-    )
+        child = subprocess.Popen(command, env=node.environment, stdout=subprocess.DEVNULL)
+    return os.wait4(child.pid, 0)[2].ru_maxrss / 1024
+
+
+def check_layers(node: Node) -> Iterator[Result]:
+    layout, umoci = node.folder("layers") / "layout", node.program("umoci")
+    subprocess.run([umoci, "init", "--layout", layout], check=True)
+    subprocess.run([umoci, "new", "--image", f"{layout}:image"], check=True)
+    subprocess.run([umoci, "insert", "--image", f"{layout}:image", node.require(node.tree), "/"], check=True)
+    subprocess.run(["chmod", "-R", "a+rX", layout], check=True)
+    layer = max(layout.glob("blobs/*/*"), key=lambda blob: blob.stat().st_size)
+    command: Command = [node.gpurun, "check", "--driver", DRIVER, "--gpu=h100", f"oci:{layout}:image"]
+    contenders = [Contender(GPURUN, command), Contender(BARE, [node.program("gzip"), "--test", layer])]
+    yield Result("Check an OCI image, beside decompressing it", interleave(node, contenders, 3), TimesBareMetal(1.5))
+    yield Result("The memory of that check", {GPURUN: mebibytes(node, command)}, AtMost(512), "MiB")
 
 
 def gate(node: Node) -> Iterator[Result]:
@@ -71,14 +84,14 @@ def gate(node: Node) -> Iterator[Result]:
         )
         (driver / "libcuda.so.1").symlink_to(library.name)
         prefix = [node.program("unshare"), "-rm", "sh", "-ec", MADE_UP_NODE, driver]
-    for program in ("true", "python3"):
+    for program in (["true"], ["python3"], ["python3", "-c", "import torch, numpy"]):
         command = [
             *prefix,
             node.gpurun,
             "--debug",
             "--dry-run",
             node.require(node.image),
-            program,
+            *program,
         ]
         contenders = [
             Contender(FIRST, command, before=node.forget),
@@ -86,8 +99,8 @@ def gate(node: Node) -> Iterator[Result]:
         ]
         figures = interleave(node, contenders, 20, figure=seconds, keep_output=True)
         yield from per_launch(
-            f"The CUDA check before `{program}`", figures, AtMost(0.150), AtMost(0.002)
+            f"The CUDA check before `{shlex.join(program)}`", figures, AtMost(0.150), AtMost(0.002)
         )
 
 
-BENCHMARKS = [full_check, gate]
+BENCHMARKS = [full_check, check_layers, gate]

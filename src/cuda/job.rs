@@ -10,6 +10,7 @@ use crate::image::Image;
 use crate::request::Action;
 use crate::request::bind::Bind;
 use crate::request::launch::Request;
+use crate::request::overrides::Expansion;
 
 /// The launch binds none of these as its current directory, and no program of the host's in them is the job's.
 const SYSTEM_FOLDERS: &[&str] = &["/", "/etc", "/bin", "/sbin", "/lib", "/lib64", "/usr", "/var", "/opt", "/mnt"];
@@ -40,7 +41,7 @@ pub struct Job {
     /// The host's, which the image's own replace.
     pub inherited: Vec<(String, String)>,
     /// Those of `--env` and its kin, which replace the image's.
-    pub overrides: Vec<(String, String)>,
+    pub overrides: Vec<(String, String, Expansion)>,
     /// The user's and the site's, in the order in which they are made.
     pub binds: Vec<Mount>,
     /// Folders of the host that the job sees unasked.
@@ -71,6 +72,8 @@ pub struct Surroundings<'a> {
     pub current: &'a Path,
     pub home: Option<&'a Path>,
     pub python_path: Option<String>,
+    /// What stands in for `~/.local`, if the launch hides that from Python.
+    pub python_base: Option<PathBuf>,
     /// The configuration's, each with its file.
     pub binds: &'a [(Bind, PathBuf)],
 }
@@ -113,12 +116,20 @@ impl Job {
         if !request.environment.is_clean {
             inherited.extend(host.python_path.map(|value| ("PYTHONPATH".to_owned(), value)));
         }
+        let is_local_bound = home.is_some_and(|home| binds.iter().any(|it| it.target.starts_with(home.join(".local"))));
+        let python_base = host.python_base.filter(|_| !is_local_bound);
+        inherited.extend(python_base.map(|base| ("PYTHONUSERBASE".to_owned(), base.to_string_lossy().into_owned())));
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         Job {
             command: request.action.command().to_vec(),
             runscript_arguments: if let Action::Run(words) = &request.action { Some(words.clone()) } else { None },
             inherited,
-            overrides: request.environment.overrides.iter().map(|(name, it)| (text(name), text(&it.value))).collect(),
+            overrides: request
+                .environment
+                .overrides
+                .iter()
+                .map(|(name, it)| (text(name), text(&it.value), it.expansion))
+                .collect(),
             binds,
             shared,
             shares_directory: is_bound && directory == host.current,
@@ -135,8 +146,12 @@ impl Job {
     pub fn hash_setting(&self, hash: &mut impl Hasher) -> Option<()> {
         (self.command.first(), self.runscript_arguments.is_some(), &self.inherited, &self.shared).hash(hash);
         // Others, such as a rank's number, differ from launch to launch and choose no file.
-        let is_about_files = |(name, value): &&(String, String)| name.starts_with("PYTHON") || value.contains('/');
-        self.overrides.iter().filter(is_about_files).for_each(|pair| pair.hash(hash));
+        let is_about_files =
+            |(name, value, _): &&(String, String, _)| name.starts_with("PYTHON") || value.contains('/');
+        self.overrides
+            .iter()
+            .filter(is_about_files)
+            .for_each(|(name, value, expansion)| (name, value, *expansion as u8).hash(hash));
         for Mount { source, image, target } in &self.binds {
             (source, target).hash(hash);
             if let Some(image) = image {

@@ -23,7 +23,7 @@ pub fn lasting(reference: &OsStr, image: &Image) -> Result<String> {
     if std::path::absolute(reference).is_ok_and(|path| path != image.path) {
         let source = Source::parse(reference)?;
         if !matches!(source, Source::Plain(_)) {
-            return Ok(name(&source.default_name().unwrap_or_default(), &source.key()));
+            return Ok(of_source(&source));
         }
     }
     let path = image.path.canonicalize().unwrap_or_else(|_| image.path.clone());
@@ -32,6 +32,10 @@ pub fn lasting(reference: &OsStr, image: &Image) -> Result<String> {
     let mut superblock = [0; SUPERBLOCK];
     region.read_exact_at(&mut superblock, 0)?;
     Ok(name(label, &superblock))
+}
+
+pub fn of_source(source: &Source) -> String {
+    name(&source.default_name().unwrap_or_default(), &source.key())
 }
 
 /// Only plain characters, since the name ends up in `PATH` and in `#!` lines.

@@ -6,7 +6,7 @@ mod capabilities;
 mod environment;
 mod fakeroot;
 pub mod gpus;
-mod image_name;
+pub mod image_name;
 pub mod images;
 mod in_memory;
 mod init;

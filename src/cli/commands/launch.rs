@@ -62,10 +62,11 @@ fn check(
         image: &images.image,
         job: &super::check::job::describe(
             request,
+            images.name.as_deref(),
             &images.data,
-            &node.current,
             &node.variables,
             &node.account,
+            &node.current,
             settings,
         ),
         driver,

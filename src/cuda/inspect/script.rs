@@ -12,6 +12,7 @@ use super::files::{Files, folder_of, name_of};
 use super::variables::{UNKNOWN, VALUE_LIMIT, Variables};
 use crate::cuda::job::Job;
 use crate::format::tree::tidy;
+use crate::request::overrides::{Expansion, replace_own_name};
 use crate::shell::parse::Parser;
 use crate::shell::syntax::{Assignment, Command, Function, Kind, List, Operation, Parameter, Part};
 
@@ -87,12 +88,20 @@ impl<'a> Reader<'a> {
                 reader.set(name, value.clone());
             }
         }
-        job.overrides.iter().for_each(|(name, value)| reader.apply_override(name, value));
+        job.overrides.iter().for_each(|(name, value, expansion)| reader.apply_override(name, value, *expansion));
         Reader { follows_commands: true, doubt: None, commands_left: COMMAND_LIMIT, ..reader }
     }
 
-    fn apply_override(&mut self, name: &str, value: &str) {
-        let value = Parser::document(value.as_bytes()).map_or(value.to_owned(), |word| self.text(&word));
+    fn apply_override(&mut self, name: &str, value: &str, expansion: Expansion) {
+        let value = match expansion {
+            Expansion::None => value.to_owned(),
+            Expansion::OwnName => {
+                let replaced =
+                    replace_own_name(name.as_bytes(), value.as_bytes(), self.variables.value(name).as_bytes());
+                String::from_utf8_lossy(&replaced).into_owned()
+            }
+            Expansion::Shell => Parser::document(value.as_bytes()).map_or(value.to_owned(), |word| self.text(&word)),
+        };
         match name {
             "PREPEND_PATH" => self.set("PATH", format!("{value}:{}", self.variables.value("PATH"))),
             "APPEND_PATH" => self.set("PATH", format!("{}:{value}", self.variables.value("PATH"))),

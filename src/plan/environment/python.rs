@@ -21,7 +21,11 @@ pub fn user_base(image: &str, home: &Path, mounts: &[Mount], user_binds: &[PathB
     let local = home.join(".local");
     let is_hosts = matches!(binds::covering(mounts, &local), Some(Mount { source: Source::Host { .. }, .. }));
     let is_chosen = user_binds.iter().any(|target| *target == local || target.starts_with(local.join("lib")));
-    (is_hosts && !is_chosen).then(|| local.join("share/gpurun/python").join(image))
+    (is_hosts && !is_chosen).then(|| own_base(image, home))
+}
+
+pub fn own_base(image: &str, home: &Path) -> PathBuf {
+    home.join(".local/share/gpurun/python").join(image)
 }
 
 pub struct UserPackages {

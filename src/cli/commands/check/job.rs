@@ -13,9 +13,11 @@ use crate::host::allocation::Variables;
 use crate::host::{self, Account};
 use crate::image::{self, Storage};
 use crate::launch;
+use crate::plan::environment::python;
 use crate::plan::layers::Data;
 use crate::pull::{self, Readable};
 use crate::report::message;
+use crate::request::bind::Bind;
 use crate::request::launch::Request;
 use crate::request::settings::Settings;
 
@@ -28,25 +30,35 @@ pub struct Inspection {
     pub is_from_layers: bool,
 }
 
+/// `name` is the image's lasting one.
 pub fn describe(
     request: &Request,
+    name: Option<&str>,
     data: &[Data],
-    current: &[PathBuf],
     variables: &Variables,
     account: &Account,
+    current: &[PathBuf],
     settings: &Settings,
 ) -> Job {
     let images = data.iter().map(|data| DataImage { tree: data.tree.clone(), identity: data.identity.clone() });
     let current = current.last().map_or(Path::new("/"), PathBuf::as_path);
     let python_path = variables.text("PYTHONPATH").map(str::to_owned);
     let home = account.home.as_deref();
-    Job::new(request, images, Surroundings { current, home, python_path, binds: &settings.default_binds })
+    let own_home =
+        request.files.home.as_ref().map(Bind::target).or(home).filter(|_| request.environment.hides_user_packages);
+    let python_base = name.zip(own_home).map(|(name, home)| python::own_base(name, home));
+    Job::new(request, images, Surroundings { current, home, python_path, python_base, binds: &settings.default_binds })
 }
 
 pub fn inspect(request: &Request, capabilities: &[Version], settings: &Settings) -> Result<Inspection> {
     host::require_named(request, settings)?;
     let (overlays, data) = launch::images::open_additions(request)?;
-    let (mut root, is_folder) = match pull::open_to_read(&request.image, &request.fetch, settings, excerpt::copy)? {
+    let readable = pull::open_to_read(&request.image, &request.fetch, settings, excerpt::copy)?;
+    let lasting_name = match &readable {
+        Readable::Image(image) => launch::image_name::lasting(&request.image, image)?,
+        Readable::Layers { .. } => launch::image_name::of_source(&pull::Source::parse(&request.image)?),
+    };
+    let (mut root, is_folder) = match readable {
         Readable::Image(image) => (Root::of(&image), matches!(image.root.storage, Storage::Directory)),
         Readable::Layers { tree, config, architecture } => {
             (Root { tree, oci_config: Some(config), architecture }, false)
@@ -56,14 +68,8 @@ pub fn inspect(request: &Request, capabilities: &[Version], settings: &Settings)
         root.tree = image::stacked(root.tree, &overlay.volumes)?;
     }
     let variables = Variables::of_this_process();
-    let job = describe(
-        request,
-        &data,
-        &host::current_names(&variables),
-        &variables,
-        &Account::of_caller(&variables),
-        settings,
-    );
+    let (account, current) = (Account::of_caller(&variables), host::current_names(&variables));
+    let job = describe(request, Some(&lasting_name), &data, &variables, &account, &current, settings);
     let view = View::new(root.tree.clone(), &job);
     let inspector = Inspector::new(&view, &root, &job, Depth::Full, capabilities);
     let (facts, _) = inspector.facts();
