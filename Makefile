@@ -15,7 +15,7 @@ BINARY ?= $(RELEASE)
 
 export CARGO CARGO_TARGET_DIR PREFIX DESTDIR SINGULARITY_NAMES
 
-.PHONY: build help demo test test-kernels test-installs test-gpu bench lint man install dist
+.PHONY: build help demo test test-kernels test-layers test-installs test-gpu bench lint man install dist
 
 build: $(BINARY) ## Build the release binary
 
@@ -42,6 +42,10 @@ test-kernels: ## Run launches, layers and NFS on Linux 5.10 and 6.1 under QEMU, 
 test-installs: $(BINARY) ## Check real wheels and conda packages against their labels, as root; ARGS=NAME picks some
 	tests/tools/setup packages apptainer debian cuda
 	GPURUN="$(abspath $(BINARY))" tests/installs/replay $(ARGS)
+
+test-layers: $(BINARY) ## Run fsx and pjdfstest in each kind of writable layer, as root
+	tests/tools/setup packages apptainer fixtures bash posix
+	tests/tools/posix-suites "$(BINARY)"
 
 test-gpu: $(BINARY) ## Run the tests that need an NVIDIA GPU
 	GPURUN="$(abspath $(BINARY))" tests/gpu/run $(ARGS)

@@ -10,11 +10,25 @@ const UNLIMITED: u64 = 1 << 60;
 /// Programs need some cache to run at all.
 const RESERVE: std::ops::RangeInclusive<u64> = 16 << 20..=128 << 20;
 
+/// The names that a version of control groups uses.
+struct Version {
+    limit: &'static str,
+    /// The keys of `memory.stat` for what the kernel cannot drop.
+    held: &'static [&'static str],
+    events: &'static str,
+}
+
+const FIRST: Version =
+    Version { limit: "memory.limit_in_bytes", held: &["total_rss", "total_shmem"], events: "memory.oom_control" };
+const SECOND: Version =
+    Version { limit: "memory.max", held: &["anon", "shmem", "slab_unreclaimable"], events: "memory.events" };
+
 pub struct Limit {
     pub bytes: u64,
     /// The group that sets it, which under Slurm lies above the task's own.
     group: PathBuf,
     own: PathBuf,
+    version: &'static Version,
 }
 
 impl Limit {
@@ -25,13 +39,13 @@ impl Limit {
             let mut lines = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
             lines.find(|(names, _)| names.split(',').any(|name| name == wanted)).map(|(_, path)| path)
         };
-        let (own, file) = match path_for("memory") {
-            Some(path) => (Path::new(CONTROL_GROUPS).join("memory").join(path), "memory.limit_in_bytes"),
-            None => (Path::new(CONTROL_GROUPS).join(path_for("")?), "memory.max"),
+        let (own, version) = match path_for("memory") {
+            Some(path) => (Path::new(CONTROL_GROUPS).join("memory").join(path), &FIRST),
+            None => (Path::new(CONTROL_GROUPS).join(path_for("")?), &SECOND),
         };
         let limit = |group: &Path| {
-            let bytes = kernel_value(group.join(file))?.parse().ok().filter(|&bytes| bytes < UNLIMITED)?;
-            Some(Limit { bytes, group: group.into(), own: own.clone() })
+            let bytes = kernel_value(group.join(version.limit))?.parse().ok().filter(|&bytes| bytes < UNLIMITED)?;
+            Some(Limit { bytes, group: group.into(), own: own.clone(), version })
         };
         let groups = own.ancestors().take_while(|group| group.starts_with(CONTROL_GROUPS));
         groups.filter_map(limit).min_by_key(|limit| limit.bytes)
@@ -39,13 +53,13 @@ impl Limit {
 
     /// How much more the job can hold in memory. Caches do not count, since the kernel drops them.
     pub fn headroom(&self) -> u64 {
-        let held = sum(&self.group.join("memory.stat"), &["anon", "shmem", "slab", "total_rss", "total_shmem"]);
+        let held = sum(&self.group.join("memory.stat"), self.version.held);
         self.bytes.saturating_sub(held + (self.bytes / 16).clamp(*RESERVE.start(), *RESERVE.end()))
     }
 
     /// How many processes the kernel has killed for want of memory.
     pub fn kills(&self) -> u64 {
-        ["memory.events", "memory.oom_control"].iter().map(|file| sum(&self.own.join(file), &["oom_kill"])).sum()
+        sum(&self.own.join(self.version.events), &["oom_kill"])
     }
 }
 

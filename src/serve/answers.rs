@@ -153,7 +153,7 @@ impl Filesystem {
             Operation::Statistics => body.statistics(self.lowers.size()),
             Operation::Ioctl => return Err(Failure::Refused(Errno::ENOTTY)),
             Operation::Release | Operation::Notice => {}
-            Operation::Sync | Operation::Other => return needless,
+            Operation::Sync | Operation::Write | Operation::Other => return needless,
         }
         Ok(())
     }

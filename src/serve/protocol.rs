@@ -84,6 +84,7 @@ pub enum Operation<'a> {
     },
     Statistics,
     Sync,
+    Write,
     Ioctl,
     /// It needs an empty answer.
     Release,
@@ -105,6 +106,7 @@ impl Request<'_> {
             5 => Operation::ReadLink,
             14 => Operation::Open,
             15 => Operation::Read { offset: long(body + 8)?, size: word(body + 16)? },
+            16 => Operation::Write,
             17 => Operation::Statistics,
             18 | 29 | 38 => Operation::Release,
             20 | 30 => Operation::Sync,

@@ -104,8 +104,12 @@ impl Session {
                 }
             };
             let Some(request) = Request::parse(&buffer[..length]) else { continue };
-            let is_slow =
-                matches!(request.operation, Operation::Read { .. } | Operation::Sync) || self.is_on_slow_storage();
+            let is_slow = match request.operation {
+                Operation::Read { .. } | Operation::Sync => true,
+                // No later request may overtake it: the next may be the sync that ends the job.
+                Operation::Write => false,
+                _ => self.is_on_slow_storage(),
+            };
             was_slow = is_slow;
             if is_slow && self.pool.leave(self.relief(is_launching)) {
                 // Those that exist go on if no thread can be had.

@@ -6,7 +6,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -141,6 +141,8 @@ impl Claim {
         loop {
             match File::create_new(path) {
                 Ok(file) => {
+                    // Whoever else may write to the layer must be able to read it.
+                    let _ = file.set_permissions(PermissionsExt::from_mode(0o644));
                     let claim = Claim { path: path.into(), file, holder: Holder::this_launch() };
                     claim.write().inspect_err(|_| drop(fs::remove_file(path)))?;
                     return Ok(claim);

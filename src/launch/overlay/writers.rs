@@ -27,6 +27,7 @@ use crate::sys::process;
 const BACKGROUND_PATIENCE: Duration = Duration::from_millis(300);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(300);
 const POLL_MILLISECONDS: u8 = 20;
+const MAKE_ROOM: &str = "see that its disk and your quota have room, and check the files that the job wrote";
 
 /// The overlay and the ext3 images that a launch writes to.
 #[derive(Default)]
@@ -126,16 +127,17 @@ impl Writers {
             self.layers.extract_if(.., |layer| layer.is_written_over()).map(Written::loss).collect();
         // The parent is itself in the container's namespace, and would keep the layers mounted.
         let has_left = self.outside.is_some_and(|outside| setns(outside, CloneFlags::CLONE_NEWNS).is_ok());
-        let may_stay_open = !has_left || has_children();
         let mut synced = Vec::new();
         for layer in &mut self.layers {
             layer.running = None;
-            let mount = layer.mount.take().filter(|_| may_stay_open);
-            synced.push(mount.map_or(Ok(()), |mount| layer.sync(&mount)));
+            synced.push(layer.mount.take().map_or(Ok(()), |mount| layer.sync(&mount)));
         }
         let started = Instant::now();
         let losses = self.layers.into_iter().zip(synced).filter_map(|(mut layer, synced)| {
-            let cause = layer.await_release(started, has_left).and(synced.map_err(Message::from)).err()?;
+            let cause = layer
+                .await_release(started, has_left)
+                .and(synced.map_err(|error| Message::from(error).hint(MAKE_ROOM)))
+                .err()?;
             Some(message!("not all that the job wrote is in {}", layer.volume.path.display()).because(cause))
         });
         overwritten.into_iter().chain(losses).collect()
@@ -160,16 +162,20 @@ impl Written {
             .hint("give a new version a new name while jobs use the old one")
     }
 
-    /// Stores all that has been written, in a layer that processes in the background keep open.
+    /// Stores all that has been written. Processes in the background may keep the layer open, and if none does, the
+    /// kernel drops the pages of mapped files that are still on their way when the mount goes.
     fn sync(&self, mount: &File) -> io::Result<()> {
-        // The pages of mapped files.
         syncfs(mount)?;
         if self.server.is_some() {
             return mount.sync_all();
         }
         // fuse2fs syncs only through a file that is open for writing, and then it syncs everything.
         let root = PathBuf::from(format!("{HOST}/proc/self/fd/{}", mount.as_raw_fd()));
-        any_writable_file(&root).map_or_else(|| tempfile::tempfile_in(&root), Ok)?.sync_all()
+        match any_writable_file(&root) {
+            Some(file) => file.sync_all(),
+            None if has_children() => tempfile::tempfile_in(&root)?.sync_all(),
+            None => Ok(()),
+        }
     }
 
     fn await_release(&mut self, started: Instant, has_left: bool) -> Result<(), Message> {
@@ -186,20 +192,22 @@ impl Written {
                 break false;
             }
         };
-        let room = "make room on its disk or in your quota, and check the files that the job wrote";
         match self.servers_report() {
-            Some(Err(loss)) => return Err(loss.hint(room)),
+            Some(Err(loss)) => return Err(loss.hint(MAKE_ROOM)),
             None if is_released && self.server.is_some() => return Err("the image server died".into()),
             _ => {}
         }
         let Some(region) = self.volume.region().filter(|_| is_released) else { return Ok(()) };
         // NFS tells of a full disk only now.
-        region.file.sync_all().map_err(|error| Message::from(error).hint(room))?;
+        region.file.sync_all().map_err(|error| Message::from(error).hint(MAKE_ROOM))?;
         let superblock = Superblock::read(region)?;
-        if superblock.is_clean() && !superblock.has_errors() {
-            return Ok(());
+        if superblock.has_errors() {
+            Err(message!("fuse2fs met damage in it").hint("keep a copy, and run e2fsck -f on it"))
+        } else if superblock.is_clean() {
+            Ok(())
+        } else {
+            Err(message!("fuse2fs could not close it: it was killed, or the image's disk is full").hint(MAKE_ROOM))
         }
-        Err(message!("fuse2fs could not close it, as when the disk under a sparse image is full").hint(room))
     }
 
     fn servers_report(&self) -> Option<Result<(), Message>> {

@@ -1,7 +1,9 @@
 //! Which mounts a launch gets, and in what order.
 
 use super::*;
+use crate::host::group::Group;
 use crate::plan::StartDirectory;
+use crate::plan::layers::Stacking;
 use crate::plan::mount::{Access, Source};
 use crate::request::bind::Bind;
 
@@ -35,6 +37,8 @@ fn flags_choose_the_folders_and_their_order() {
         ("--no-mount=/var/tmp", "/tmp /home/me /project"),
         ("--no-home", "/tmp /var/tmp /home/me=throwaway /project"),
         ("--no-home --writable-tmpfs", "/tmp /var/tmp /project"),
+        ("--no-home --writable", "/tmp /var/tmp /project"),
+        ("--home=/gone:/h --writable", "/tmp /var/tmp /project"),
         ("--fakeroot", "/tmp /var/tmp /root=/home/me /project"),
         ("--home=/data:/h", "/tmp /var/tmp /h=/data /project"),
         ("--contain", "/tmp=memory /var/tmp=memory /home/me=memory"),
@@ -152,4 +156,20 @@ fn a_workdirs_folders_and_missing_mount_points_are_planned() {
     assert_eq!(folders, ["/work/tmp 1777", "/work/var_tmp 1777", "/work/home 700", "/work/scratch/srv/s 750"]);
     let stub = |path: &str| plan.stubs.iter().find(|stub| stub.path == Path::new(path)).map(|stub| stub.is_directory);
     assert_eq!(["/opt/s", "/etc/hosts", "/home/me"].map(stub), [Some(true), Some(false), None]);
+}
+
+#[test]
+fn the_server_stacks_layers_unless_the_kernel_is_needed_or_lets_ranks_share() {
+    let rank = Some(Group { key: 1, rank: 0, size: Some(2) });
+    let cases = [
+        ("", true, None, Stacking::Server),
+        ("", true, rank, Stacking::KernelIfAble),
+        ("--no-sharens", true, rank, Stacking::Server),
+        ("--unsquash", true, None, Stacking::KernelIfAble),
+        ("", false, None, Stacking::Kernel),
+    ];
+    for (words, has_fuse, group, expected) in cases {
+        let plan = plan(&format!("--writable-tmpfs {words}"), &Node { has_fuse, group, ..node("") });
+        assert_eq!(plan.layers.stacking, expected, "{words} {has_fuse} {group:?}");
+    }
 }

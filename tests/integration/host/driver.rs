@@ -106,6 +106,22 @@ fn tools_and_vendor_files_come_without_the_hosts_paths() {
 }
 
 #[test]
+fn a_sandbox_and_an_overlay_keep_no_stand_ins_for_the_driver() {
+    require_node!();
+    let node = Node::with_gpus(1);
+    node.scratch.write_executable("local/nvidia/bin/nvidia-smi", "#!/bin/sh\necho I am nvidia-smi");
+    node.scratch.write("local/nvidia/share/glvnd/egl_vendor.d/10_nvidia.json", "egl\n");
+    node.add_root();
+    node.run(
+        "rm -f root/etc/ld.so.cache; mkdir layer
+         for options in '--overlay layer' --writable; do gpurun $options -B .:/mnt root sh -c 'nvidia-smi; /mnt/load libcuda.so.1'; done
+         find root layer/upper -name '*nvidia*' -o -name ld.so.cache",
+    )
+    .prints("I am nvidia-smi\nhost\n".repeat(2))
+    .stderr_has("left out: /usr/share/glvnd/egl_vendor.d/10_nvidia.json");
+}
+
+#[test]
 fn gpus_are_on_under_gpurun_and_need_nv_under_singularity() {
     require_node!();
     let node = Node::with_gpus(1);

@@ -96,3 +96,19 @@ fn a_server_that_is_killed_is_named() {
         assert_eq!(outcome.stderr.contains("--writable-tmpfs"), options == "--writable-tmpfs", "{outcome}");
     }
 }
+
+#[test]
+fn a_layer_in_memory_refuses_writes_before_the_job_is_killed_for_them() {
+    require!(Fixtures, Root, DeviceCgroups);
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap();
+    let own = groups.lines().find_map(|line| line.split_once(":memory:")).unwrap().1;
+    let group = tempfile::tempdir_in(format!("/sys/fs/cgroup/memory{own}")).unwrap().keep();
+    fs::set_permissions(&group, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    fs::write(group.join("memory.limit_in_bytes"), "150M").unwrap();
+    let scratch = Scratch::new();
+    let text = "plain --writable-tmpfs '! dd if=/dev/zero of=/big bs=1M count=400
+        test $(stat -c %s /big) -gt 80000000 && rm /big && echo room > /again && cat /again'";
+    let outcome = script(&scratch, text).prelude(format!("echo $PPID > {}/cgroup.procs", group.display())).run();
+    wait_until("the group is empty", || fs::remove_dir(&group).is_ok());
+    outcome.prints("room\n").stderr_has("No space left").stderr_has("--writable-tmpfs holds");
+}

@@ -100,6 +100,20 @@ fn a_name_that_would_read_as_a_deletion_is_refused_where_it_would_be_kept() {
 }
 
 #[test]
+fn each_rank_has_a_layer_in_memory_of_its_own() {
+    require!(Fixtures);
+    // Over a folder the server stacks the layers, and over images alone the kernel may.
+    let text = r#"mkdir empty; for options in '' '-o empty:ro'; do rm -f up-*; for rank in 0 1; do
+        SLURM_JOB_ID=$$ SLURM_STEP_ID=0 SLURM_LOCALID=$rank gpurun --sharens $options --writable-tmpfs $IMG/plain.sif sh -c "
+            echo $rank >> /etc/marker; touch up-$rank; until [ -e up-0 -a -e up-1 ]; do sleep 0.05; done
+            readlink /proc/self/ns/user > user-$rank; cat /etc/marker > seen-$rank" & done
+        wait; cat seen-*; cmp user-0 user-1; done"#;
+    let scratch = Scratch::new();
+    script(&scratch, text).run().prints("fixture\n0\nfixture\n1\n".repeat(2));
+    wait_until_nothing_is_left(&scratch);
+}
+
+#[test]
 fn mount_points_are_not_left_in_an_overlay() {
     require!(Fixtures);
     let text = "mkdir o data; touch file; plain -o o -B data:/new/data -B file:/etc/new true; find o/upper";
