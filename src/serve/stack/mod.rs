@@ -171,6 +171,11 @@ impl Stack {
                         wire::opened_file(body, true);
                     }
                 }
+                Call::MakeUnnamed { permissions } => {
+                    let (file, status) = nodes.make_unnamed(permissions)?;
+                    wire::entry(body, file, &status, owner);
+                    wire::opened_file(body, true);
+                }
                 Call::Link { existing, name } => {
                     wire::entry(body, existing, &nodes.link(existing, number, name)?, owner)
                 }

@@ -29,6 +29,16 @@ impl Nodes {
         Ok((number, status))
     }
 
+    pub fn make_unnamed(&mut self, permissions: u32) -> Answer<(u64, Status)> {
+        let aside = self.store.temporary_name();
+        let (found, file) =
+            self.store.make(&self.path_of((ASIDE, &aside))?, New::File { permissions, is_opened: true })?;
+        let mut node = Node::new(Status::of_upper(&found), (ASIDE, &aside), None, true);
+        (node.lookups, node.opens, node.file) = (1, 1, file.map(OpenFile::writable));
+        let number = self.add(node);
+        Ok((number, self.status(number)?))
+    }
+
     pub fn link(&mut self, number: u64, directory: u64, name: &OsStr) -> Answer<Status> {
         let at = (directory, name);
         self.copy_up(number, WHOLE)?;

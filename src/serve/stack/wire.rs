@@ -94,6 +94,10 @@ pub enum Call<'a> {
         name: &'a OsStr,
         new: New<'a>,
     },
+    /// `O_TMPFILE`.
+    MakeUnnamed {
+        permissions: u32,
+    },
     Link {
         existing: u64,
         name: &'a OsStr,
@@ -205,6 +209,7 @@ impl Call<'_> {
             35 => make(16, New::File { permissions: word(4)? & 0o7777, is_opened: true })?,
             43 => Call::Allocate { offset: long(8)?, length: long(16)?, mode: word(24)? as i32 },
             45 => rename(16, word(8)?)?,
+            51 => Call::MakeUnnamed { permissions: word(4)? & 0o7777 },
             _ => return None,
         })
     }

@@ -82,6 +82,23 @@ fn a_deleted_file_stays_open_and_leaves_nothing() {
 }
 
 #[test]
+fn an_unnamed_file_can_be_given_a_name() {
+    require_writing!();
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let source = r#"#define _GNU_SOURCE
+        #include <fcntl.h>
+        #include <unistd.h>
+        int main(void) { int file = open("/opt", O_TMPFILE | O_WRONLY, 0644);
+        return dup2(file, 9) < 0 || write(file, "named\n", 6) < 0 ||
+            linkat(AT_FDCWD, "/proc/self/fd/9", AT_FDCWD, "/opt/late", AT_SYMLINK_FOLLOW); }"#;
+    scratch.write("unnamed.c", source);
+    scratch.bash("cc -static -o unnamed unnamed.c").run().succeeds();
+    let look = "cat /opt/late; stat -c %h /opt/late";
+    in_each_layer(&scratch, &format!("./unnamed; {look}"), look, ["named\n1\n"; 2]);
+}
+
+#[test]
 fn a_tree_deeper_than_the_longest_path_can_be_made_and_removed() {
     require_writing!();
     let descend = "for i in $(seq 16); do mkdir -p $name; cd $name; done";
