@@ -134,10 +134,8 @@ impl Writers {
         }
         let started = Instant::now();
         let losses = self.layers.into_iter().zip(synced).filter_map(|(mut layer, synced)| {
-            let cause = layer
-                .await_release(started, has_left)
-                .and(synced.map_err(|error| Message::from(error).hint(MAKE_ROOM)))
-                .err()?;
+            let synced = synced.map_err(|error| Message::from(error).hint(MAKE_ROOM));
+            let cause = layer.await_release(started, has_left).and(synced).err()?;
             Some(message!("not all that the job wrote is in {}", layer.volume.path.display()).because(cause))
         });
         overwritten.into_iter().chain(losses).collect()
