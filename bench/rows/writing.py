@@ -38,7 +38,9 @@ def roomy_configuration(node: Node) -> Path:
     """Apptainer's configuration, without its limit of 64 MiB for --writable-tmpfs."""
     usual = Path(node.program("apptainer")).resolve().parent.parent / "etc/apptainer/apptainer.conf"
     roomy = node.work / "apptainer.conf"
-    roomy.write_text(re.sub(r"(?m)^sessiondir max size.*", "sessiondir max size = 4096", node.require(usual).read_text()))
+    roomy.write_text(
+        re.sub(r"(?m)^sessiondir max size.*", "sessiondir max size = 4096", node.require(usual).read_text())
+    )
     return roomy
 
 
@@ -59,7 +61,11 @@ def install_wheel(node: Node) -> Iterator[Result]:
     binds = ("--bind", f"{pip}:/pip.whl,{wheel}:/{wheel.name}")
     install = ["install", "--quiet", "--no-index", "--break-system-packages", "--prefix", "/opt/new", f"/{wheel.name}"]
     command = [node.python, "/pip.whl/pip", *install]
-    layers = {"memory": None, "a directory overlay": node.work / "written", "an ext3 overlay": node.work / "written.img"}
+    layers = {
+        "memory": None,
+        "a directory overlay": node.work / "written",
+        "an ext3 overlay": node.work / "written.img",
+    }
     for name, layer in layers.items():
         options = (*binds, "--overlay", str(layer)) if layer else (*binds, "--writable-tmpfs")
         before = partial(renew, node, layer) if layer else None

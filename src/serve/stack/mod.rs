@@ -210,7 +210,7 @@ impl Stack {
     fn sync(&self, number: u64) -> Answer {
         let files = self.with(|nodes| nodes.files_to_sync(number, number == ROOT))?;
         // It may take long, and other requests need not wait.
-        let outcome = files.iter().try_for_each(|file| nix::unistd::fsync(file));
+        let outcome = files.iter().try_for_each(nix::unistd::fsync);
         self.with(|nodes| Ok(outcome.map_err(|errno| nodes.store.lose(errno))?))
     }
 }
