@@ -25,8 +25,9 @@ const QUICK_VENDOR_LIMIT: u64 = 8 << 20;
 const RUNTIME_MARK: &str = "CUDA driver version is insufficient";
 /// Code that names one of these with its version opens it for its work. It may do without others, such as NCCL.
 const OPENED: &[&str] = &["cublas", "cublasLt", "cudnn", "nvrtc"];
-/// The parts of cuDNN that every convolution loads.
+/// The main parts of cuDNN, and those of them that its first call loads.
 const CUDNN_PARTS: &[&str] = &["cudnn_graph", "cudnn_ops", "cudnn_cnn", "cudnn_ops_infer", "cudnn_cnn_infer"];
+const CUDNN_HANDLES: &[&str] = &["cudnn_graph", "cudnn_ops_infer"];
 /// From release 9 on it chooses among these, and may do without one.
 const CUDNN_ENGINES: &[&str] = &["cudnn_engines_precompiled", "cudnn_engines_runtime_compiled", "cudnn_heuristic"];
 
@@ -480,9 +481,12 @@ impl<'a> Closure<'a> {
             let major = libraries::version(name).split('.').next().unwrap_or_default();
             let literals = binary.literals("libcudnn_", Depth::Quick);
             for part in CUDNN_PARTS.iter().filter(|part| literals.iter().any(|it| libraries::stem(it) == Some(part))) {
-                // Its handle needs the first part, and only the layers of a network need the others.
-                let is_for_layers = *part != "cudnn_graph" || self.consumer.relies_on.is_none();
-                let need = if is_for_layers { Need::LikelyCalls.min(*need) } else { *need };
+                // Which of the others a call loads depends on the interface: PyTorch convolves without `cudnn_cnn`.
+                let need = match (CUDNN_HANDLES.contains(part), self.consumer.relies_on) {
+                    (true, Some(_)) => *need,
+                    (true, None) => Need::LikelyCalls.min(*need),
+                    (false, _) => Need::Unsure.min(*need),
+                };
                 self.open(&[format!("lib{part}.so.{major}")], path, &searches, need);
             }
             if self.loaded.contains(&format!("libcudnn_graph.so.{major}")) {

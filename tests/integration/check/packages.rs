@@ -97,10 +97,14 @@ fn the_parts_of_cudnn_must_be_there_and_have_code_for_the_gpu() {
         .package("net", Binary { needs: &["libcudnn.so.9"], ..with_kernels(made_up("70,90")) });
     root.compile(
         "usr/lib/libcudnn.so.9",
-        Binary { source: r#"const char *part = "libcudnn_ops.so";"#, ..Binary::default() },
+        Binary { source: r#"const char *a = "libcudnn_graph.so", *b = "libcudnn_ops.so";"#, ..Binary::default() },
     );
     importing(&root, "net", NEW, "h100").is("unknown").has("unknown", &["libcudnn_ops.so.9"]);
-    importing(&root, "net; net.Conv2d()", NEW, "h100").is("fails");
+    importing(&root, "net; net.Conv2d()", NEW, "h100").is("fails").has("failure", &["libcudnn_graph.so.9"]);
+    for part in ["graph", "engines_precompiled", "engines_runtime_compiled", "heuristic"] {
+        root.write(&format!("usr/lib/libcudnn_{part}.so.9"), "");
+    }
+    importing(&root, "net; net.Conv2d()", NEW, "h100").is("unknown");
     root.compile("usr/lib/libcudnn_ops.so.9", with_kernels(made_up("75,90")));
     importing(&root, "net", NEW, "h100").is("works");
     importing(&root, "net", NEW, "v100").is("fails").has("failure", &["pip install 'nvidia-cudnn-cu12<9.11'"]);
