@@ -113,7 +113,7 @@ impl Watched {
         if known.loss.is_none() && !is_unchanged(&known.status, &seen) {
             self.was_touched.store(true, Relaxed);
             // Another thread may have dealt with a later change than the one that was seen.
-            let now = ask(&self.region.file)?;
+            let now = status::current(&self.region.file)?;
             if now.size < self.region.start + self.region.length {
                 known.loss = Some("the file was cut short or overwritten while in use");
             } else if self.writes == Writes::Fatal && was_written(&known.status, &now)

@@ -18,9 +18,9 @@ pub struct Status {
     pub changed: Time,
 }
 
-/// As this node last heard, which costs no request.
+/// As `stat` gives it. Asking for less would get an estimate from Lustre.
 pub fn known(file: &File) -> io::Result<Status> {
-    ask(file, libc::AT_STATX_DONT_SYNC)
+    ask(file, libc::AT_STATX_SYNC_AS_STAT)
 }
 
 /// With what other nodes have done. NFS would otherwise trust its own copy for up to a minute.
