@@ -59,17 +59,6 @@ test_a_launch_works_inside_another() {
     prints fixture gpurun -B /job /job/debian.sif /job/bin/gpurun "$SIF" cat /etc/marker
 }
 
-# limited FILE VALUE COMMAND... runs the command in a control group, which must then become empty.
-limited() {
-    local group=/sys/fs/cgroup/user/job
-    mkdir "$group"
-    echo "$2" >"$group/$1"
-    (echo "$BASHPID" >"$group/cgroup.procs" && exec "${@:3}")
-    eventually grep -qx 'populated 0' "$group/cgroup.events"
-    grep -qx 'oom_kill 0' "$group/memory.events"
-    rmdir "$group"
-}
-
 test_a_job_keeps_within_its_control_groups_limits() {
     local read=(gpurun -B /job/data/old-gzip.sqfs:/data:image-src=/ "$SIF" md5sum -c sum)
     md5sum </job/data/old | sed "s|-|/data/large|" >sum

@@ -71,7 +71,7 @@ test_an_image_replaced_from_another_node_gives_its_bytes_or_names_that_cause() {
     cp "$SIF" "$OTHER/new"
     mv "$OTHER/new" "$OTHER/data.sqfs"
     # A server may keep a file that it has open, as Linux's does for NFS 4.
-    if resume 2>"$GATE/said"; then
+    if listen resume; then
         cmp got /job/data/old
     else
         grep 'replaced or deleted from another node' "$GATE/said"
