@@ -31,10 +31,15 @@ impl Gpu {
 
 /// Every GPU that has a device node or a procfs entry, in PCI order.
 pub fn gpus() -> Vec<Gpu> {
+    gpus_with(&nodes())
+}
+
+/// The same, for a caller that has the [`nodes`].
+pub fn gpus_with(nodes: &[PathBuf]) -> Vec<Gpu> {
     let mut folders: Vec<PathBuf> = entries("/proc/driver/nvidia/gpus").collect();
     folders.sort();
     let mut gpus: Vec<Gpu> = folders.iter().zip(0..).filter_map(|(folder, place)| describe(folder, place)).collect();
-    for node in nodes() {
+    for node in nodes {
         let minor = node.to_str().and_then(|node| node.strip_prefix("/dev/nvidia")?.parse().ok());
         if let Some(minor) = minor.filter(|&minor| gpus.iter().all(|gpu| gpu.minor != minor)) {
             gpus.push(Gpu { minor, ..Gpu::default() });

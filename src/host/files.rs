@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::hooks::expanded::Libraries;
 use super::libraries::{HostLibraries, Library};
 use crate::format::elf::{Contents, Elf};
 use crate::format::tree::Kind;
@@ -21,6 +22,9 @@ pub trait Files {
     /// By its path, or as the host's loader would find it after looking in `first`.
     fn library(&self, name: &OsStr, first: &[PathBuf]) -> Option<Library>;
 
+    /// Those of a hook's libraries that the host has, and the files that come with them.
+    fn hook_libraries(&self, wanted: &Libraries) -> (Vec<Library>, Vec<PathBuf>);
+
     /// The symbol versions that a library asks of its dependencies, such as `GLIBC_2.34`.
     fn needed_versions(&self, library: &Library) -> Vec<String>;
 }
@@ -32,8 +36,14 @@ impl Files for HostLibraries {
 
     /// This also wakes an automounter.
     fn resolve(&self, path: &Path) -> Result<PathBuf, Message> {
-        let shown = path.display();
-        path.canonicalize().map_err(|error| match error.kind() {
+        let (shown, mut folder) = (path.display(), self.resolved.borrow_mut());
+        let is_beside = path.is_absolute()
+            && path.file_name().is_some_and(|name| folder.join(name).as_os_str() == path.as_os_str());
+        if is_beside && path.symlink_metadata().is_ok_and(|status| !status.is_symlink()) {
+            return Ok(path.into());
+        }
+        let real = path.canonicalize().inspect(|real| *folder = real.parent().unwrap_or(real).into());
+        real.map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
                 message!("{shown} does not exist on this node").hint("create it, or correct the path")
             }
@@ -46,6 +56,11 @@ impl Files for HostLibraries {
 
     fn library(&self, name: &OsStr, first: &[PathBuf]) -> Option<Library> {
         if Path::new(name).is_absolute() { Library::open(name.into()) } else { self.find(name, first) }
+    }
+
+    fn hook_libraries(&self, wanted: &Libraries) -> (Vec<Library>, Vec<PathBuf>) {
+        let (names, files) = wanted.find();
+        (names.iter().filter_map(|name| self.library(name, &[])).collect(), files)
     }
 
     fn needed_versions(&self, library: &Library) -> Vec<String> {

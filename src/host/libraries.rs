@@ -1,6 +1,6 @@
 //! The host's shared libraries, found as its loader would find them.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::ffi::{OsStr, OsString};
 
 use std::path::{Path, PathBuf};
@@ -12,6 +12,8 @@ use crate::format::ld_cache::{self, Cache};
 #[derive(Default)]
 pub struct HostLibraries {
     cache: OnceCell<Vec<u8>>,
+    /// The folder of the path that was resolved last. The driver's dozens of libraries share one.
+    pub(super) resolved: RefCell<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

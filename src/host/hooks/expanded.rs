@@ -20,14 +20,37 @@ pub struct Expanded {
     pub devices: Vec<PathBuf>,
     /// Sources, targets, and whether they are read-only.
     pub binds: Vec<(PathBuf, PathBuf, bool)>,
-    pub libraries: Vec<OsString>,
+    pub libraries: Libraries,
     /// If the image has a library of this name, none comes from the host.
     pub preferred: Option<OsString>,
-    pub library_files: Vec<PathBuf>,
+
     pub path: Vec<PathBuf>,
     pub keep: Vec<String>,
     pub pin: Vec<(OsString, OsString)>,
     pub variables: Vec<(OsString, OsString)>,
+}
+
+/// They are looked for only once the plan knows that the image needs them.
+#[derive(Clone, Debug, Default)]
+pub struct Libraries {
+    names: Vec<Pattern>,
+    files: Vec<Pattern>,
+    variables: Variables,
+}
+
+impl Libraries {
+    /// The libraries' names or paths, and the files that come with them.
+    pub(in crate::host) fn find(&self) -> (Vec<OsString>, Vec<PathBuf>) {
+        let variables = &self.variables;
+        let library = |pattern: &Pattern| match pattern.expand(variables) {
+            Some(name) if !Path::new(&name).is_absolute() => vec![name],
+            _ => newest_first(pattern, variables).into_iter().map(OsString::from).collect(),
+        };
+        (
+            self.names.iter().flat_map(library).collect(),
+            self.files.iter().flat_map(|it| it.matches(variables)).collect(),
+        )
+    }
 }
 
 /// A broken hook gives a warning, unless it was asked for.
@@ -57,18 +80,17 @@ pub fn of_launch(request: &Request, settings: &Settings) -> Result<Vec<Result<Ex
 }
 
 fn expand(hook: &Hook, variables: &Variables) -> Expanded {
-    let all = |patterns: &[Pattern]| patterns.iter().flat_map(|pattern| pattern.matches(variables)).collect();
-    let library = |pattern: &Pattern| match pattern.expand(variables) {
-        Some(name) if !Path::new(&name).is_absolute() => vec![name],
-        _ => newest_first(pattern, variables).into_iter().map(OsString::from).collect(),
-    };
     let first = hook.libraries.first().filter(|_| hook.prefer_image).and_then(|pattern| pattern.expand(variables));
     Expanded {
-        devices: all(&hook.devices),
+        devices: hook.devices.iter().flat_map(|pattern| pattern.matches(variables)).collect(),
         binds: hook.binds.iter().flat_map(|bind| binds(bind, variables)).collect(),
-        libraries: hook.libraries.iter().flat_map(library).collect(),
+        libraries: Libraries {
+            names: hook.libraries.clone(),
+            files: hook.library_files.clone(),
+            variables: variables.clone(),
+        },
         preferred: first.and_then(|first| Some(Path::new(&first).file_name()?.into())),
-        library_files: all(&hook.library_files),
+
         path: hook.path.iter().flat_map(|pattern| newest_first(pattern, variables)).collect(),
         keep: hook.keep.clone(),
         pin: hook.pin.iter().filter_map(|name| Some((name.into(), variables.get(name)?.into()))).collect(),

@@ -26,10 +26,11 @@ pub type Claims = Vec<OwnedFd>;
 /// Gives no GPUs to a launch that leaves NVIDIA out. A dry run only looks. The caller still has one thread afterwards.
 pub fn acquire(request: &Request, node: &Node) -> Result<(Option<Gpus>, Claims)> {
     let Some(nvidia) = &node.nvidia else { return Ok((None, Claims::new())) };
-    let all = match &nvidia.driver {
-        Ok(driver) if !request.is_dry_run => wake(driver),
-        _ => devices::gpus(),
-    };
+    let mut nodes = devices::nodes();
+    let mut all = devices::gpus_with(&nodes);
+    if !request.is_dry_run && nvidia.driver.as_ref().is_ok_and(|driver| wake(driver, &all)) {
+        (all, nodes) = (devices::gpus(), devices::nodes());
+    }
     let (open, mut allocation) = (devices::open_only(&all), Allocation::find(&all));
     if let (Order::Unknown, None, Ok(driver)) = (allocation.order, allocation.ancestor, &nvidia.driver) {
         match nvml::cuda_devices(driver) {
@@ -63,7 +64,7 @@ pub fn acquire(request: &Request, node: &Node) -> Result<(Option<Gpus>, Claims)>
         _ => Claims::new(),
     };
     let gpus = Gpus {
-        nodes: devices::nodes(),
+        nodes,
         missing_node: driver::missing_node(&all).map(|(cause, remedy)| Message::from(cause).hint(remedy)),
         has_module: all.is_empty() && driver::module_version().is_some(),
         is_overridden: [VISIBLE_DEVICES, DEVICE_ORDER]
@@ -77,13 +78,12 @@ pub fn acquire(request: &Request, node: &Node) -> Result<(Option<Gpus>, Claims)>
     Ok((Some(gpus), if request.is_dry_run { Claims::new() } else { claims }))
 }
 
-/// The node's GPUs, after any missing device nodes have been asked for.
+/// Asks for any missing device nodes, and says whether it did.
 ///
 /// libcuda asks for them through the setuid `nvidia-modprobe`, and setuid has no effect inside a user namespace.
-pub fn wake(driver: &Driver) -> Vec<Gpu> {
-    let gpus = devices::gpus();
-    let Some(program) = driver::missing_node(&gpus).and_then(|_| driver.find_program("nvidia-modprobe")) else {
-        return gpus;
+pub fn wake(driver: &Driver, gpus: &[Gpu]) -> bool {
+    let Some(program) = driver::missing_node(gpus).and_then(|_| driver.find_program("nvidia-modprobe")) else {
+        return false;
     };
     let run = |arguments: &[&str]| {
         let _ = Command::new(&program).args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).status();
@@ -94,10 +94,10 @@ pub fn wake(driver: &Driver) -> Vec<Gpu> {
     if driver::lacks_control() {
         run(&["-c=255"]);
     }
-    if driver::first_unmade(&gpus).is_some() {
+    if driver::first_unmade(gpus).is_some() {
         gpus.iter().for_each(|gpu| run(&[&format!("-c={}", gpu.minor)]));
     }
-    devices::gpus()
+    true
 }
 
 fn survey(driver: &Driver) -> Option<Survey> {

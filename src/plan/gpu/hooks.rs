@@ -36,10 +36,8 @@ impl Draft<'_> {
         for (source, target, is_read_only) in &hook.binds {
             self.bind(source, target.clone(), Access::of(*is_read_only), reason);
         }
-        if self.add_libraries(hook, reason) {
-            for file in &hook.library_files {
-                self.bind(file, file.clone(), Access::ReadOnly, reason);
-            }
+        for file in self.add_libraries(hook, reason) {
+            self.bind(&file, file.clone(), Access::ReadOnly, reason);
         }
         let host = &mut self.additions.variables;
         host.path.extend_from_slice(&hook.path);
@@ -62,18 +60,19 @@ impl Draft<'_> {
         }
     }
 
-    /// Says whether any came.
-    fn add_libraries(&mut self, hook: &Expanded, reason: &str) -> bool {
+    /// Returns the files that must come with them, if any came.
+    fn add_libraries(&mut self, hook: &Expanded, reason: &str) -> Vec<PathBuf> {
         if let Some(name) = hook.preferred.as_ref().filter(|name| self.loader.find(name).is_some()) {
             self.explain(format!(
                 "{reason}: the image has its own {}, so no library comes from the host",
                 name.display()
             ));
-            return false;
+            return Vec::new();
         }
         let mut any_came = false;
         let mut left_out = Vec::new();
-        for library in hook.libraries.iter().filter_map(|name| self.node.files.library(name, &[])) {
+        let (libraries, files) = self.node.files.hook_libraries(&hook.libraries);
+        for library in libraries {
             match self.with_dependencies(&library) {
                 Ok(all) => {
                     all.iter().for_each(|library| self.libraries.add(library, reason));
@@ -86,7 +85,7 @@ impl Draft<'_> {
             let others = if left_out.len() > 1 { format!(" and {} more", left_out.len() - 1) } else { String::new() };
             self.note(message!("{reason}: left out the host's {}{others}: {cause}", library.names[0].display()));
         }
-        any_came
+        if any_came { files } else { Vec::new() }
     }
 
     /// The library and what it needs that the container lacks, or why the container could not load it.

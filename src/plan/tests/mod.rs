@@ -16,6 +16,7 @@ use super::layers::Images;
 use crate::cuda::launch_check::Decision;
 use crate::format::tree::Kind;
 use crate::host::allocation::Variables;
+use crate::host::hooks::expanded::Libraries;
 use crate::host::libraries::Library;
 use crate::host::{Account, Files, Node};
 use crate::image::Image;
@@ -45,6 +46,10 @@ impl Files for Host {
 
     fn library(&self, _: &OsStr, _: &[PathBuf]) -> Option<Library> {
         None
+    }
+
+    fn hook_libraries(&self, _: &Libraries) -> (Vec<Library>, Vec<PathBuf>) {
+        Default::default()
     }
 
     fn needed_versions(&self, _: &Library) -> Vec<String> {

@@ -53,7 +53,10 @@ struct Target {
 impl Gpus {
     pub fn examine(settings: &Settings) -> Gpus {
         let driver = Driver::find(&settings.gpu, &HostLibraries::default());
-        let gpus = driver.as_ref().map_or_else(|_| devices::gpus(), crate::launch::gpus::wake);
+        if let Ok(driver) = &driver {
+            crate::launch::gpus::wake(driver, &devices::gpus());
+        }
+        let gpus = devices::gpus();
         Gpus { survey: driver.as_ref().ok().map(nvml::survey), driver, gpus }
     }
 
