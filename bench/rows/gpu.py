@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bench import runtimes
 from bench.measure import interleave, medians, take_turns, warm
-from bench.node import Node
+from bench.node import Node, Unavailable
 from bench.report import BARE, GPURUN, LATER, Result, TimesBareMetal, per_launch
 
 FIRST_STEP = """
@@ -39,6 +39,10 @@ print(seconds_per_step(500))
 def first_step(node: Node) -> Iterator[Result]:
     node.require_gpu()
     warm(node.require(node.image))
+    torch = node.tree / node.packages.relative_to("/") / "torch"
+    if not (torch / "__pycache__").is_dir():
+        # The image has it, so bare metal alone would compile at every start.
+        raise Unavailable(f"{torch} has no bytecode; run `python3 -m compileall` on its folder")
     samples = take_turns(node, runtimes.everyone(node, [node.python, "-c", ON_THE_GPU]), 7)
     wall, cpu = medians(samples, lambda sample: sample.wall), medians(samples, lambda sample: sample.cpu)
     yield from per_launch("First training step", wall, TimesBareMetal(1.5), TimesBareMetal(1.1), chart=True)
