@@ -245,7 +245,7 @@ mod tests {
         assert!(matches!(Gpu::named("TITAN X"), Err(Unclear::Ambiguous(_))));
         let Err(Unclear::Unknown(names)) = Gpu::named("h1000") else { panic!("h1000 is unknown") };
         assert!(names.contains(&"H100 (9.0)".to_owned()), "{names:?}");
-        for name in ["", "NVIDIA", "8.5", "Radeon RX 580", "NVIDIA Z900"] {
+        for name in ["", "NVIDIA", "8.5", "Arc A770", "NVIDIA Z900"] {
             assert!(matches!(Gpu::named(name), Err(Unclear::Unknown(_))), "{name}");
         }
     }

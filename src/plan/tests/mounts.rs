@@ -38,7 +38,6 @@ fn flags_choose_the_folders_and_their_order() {
         ("--no-home", "/tmp /var/tmp /home/me=throwaway /project"),
         ("--no-home --writable-tmpfs", "/tmp /var/tmp /project"),
         ("--no-home --writable", "/tmp /var/tmp /project"),
-        ("--home=/gone:/h --writable", "/tmp /var/tmp /project"),
         ("--fakeroot", "/tmp /var/tmp /root=/home/me /project"),
         ("--home=/data:/h", "/tmp /var/tmp /h=/data /project"),
         ("--contain", "/tmp=memory /var/tmp=memory /home/me=memory"),
@@ -81,6 +80,7 @@ fn a_mount_that_cannot_be_made_is_left_out_with_a_notice() {
         ("--bind=/data:/a,/work:/a", "an earlier bind has the target /a"),
         ("--bind=/dev/null:/dev/other", "a device must keep its name"),
         ("--home=/gone:/h", "the home /gone is not on this node"),
+        ("--home=/gone:/h --writable", "so one in the writable layer is used"),
     ];
     for (words, expected) in cases {
         let plan = plan(words, &node(""));

@@ -109,7 +109,11 @@ fn node_with_cuda_image(driver: &str, runtime: &str) -> Node {
 fn a_driver_that_is_too_old_stops_only_a_job_that_has_a_gpu() {
     require_node!();
     let node = node_with_cuda_image("460.32.03", "12.4.127");
-    let launch = |runtime: &str| node.run(&format!("{runtime} root ./load libcuda.so.1"));
+    node.link("root/usr/local/cuda/lib64/libcudart.so.12", "libcudart.so.12.4.127");
+    let linking = ["-Wl,--no-as-needed,-rpath,/usr/local/cuda/lib64", "root/usr/local/cuda/lib64/libcudart.so.12"];
+    node.compile("root/usr/bin/uses-cuda", "load.c", &linking.map(String::from));
+    node.run("gpurun root ./load libcuda.so.1").prints("host\n").stderr_has("460.32.03");
+    let launch = |runtime: &str| node.run(&format!("{runtime} root /usr/bin/uses-cuda libcuda.so.1"));
     launch("gpurun").exits(255).stdout_is("").stderr_has("460.32.03").stderr_has("12.4");
     for warned in ["gpurun --cuda-check=warn", "singularity exec --nv"] {
         launch(warned).prints("host\n").stderr_has("460.32.03");
