@@ -23,7 +23,7 @@ use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
@@ -93,11 +93,6 @@ pub struct Server {
 /// Whether this user namespace maps more than the caller, as the host's own does.
 fn has_many_users() -> bool {
     std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.split_whitespace().skip(2).eq(["1"]))
-}
-
-/// A request that panicked has been answered with an error, and the others go on.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Server {

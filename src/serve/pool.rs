@@ -5,7 +5,7 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use super::lock;
+use crate::sys::lock;
 
 #[derive(Default)]
 pub struct Pool {

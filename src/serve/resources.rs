@@ -8,8 +8,9 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
-use super::{lock, watcher};
+use super::watcher;
 use crate::report::Message;
+use crate::sys::lock;
 use crate::sys::process::exit_now;
 
 /// For the caches of all exports together. The rest of the server's 128 MiB is for buffers and for prefetching.

@@ -18,7 +18,8 @@ use super::prefetch::Prefetcher;
 use super::process::Shared;
 use super::protocol::{self, Operation, Request};
 use super::spin::Spin;
-use super::{lock, read_error, resources, watcher};
+use super::{read_error, resources, watcher};
+use crate::sys::lock;
 
 const MOST_WORKERS: usize = 12;
 /// A launch takes about this many requests. It shares a CPU with one worker, which must not spin or call another.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use memchr::memmem;
 
@@ -12,6 +12,7 @@ use super::files::name_of;
 use super::{Depth, Holder, Kernels, libraries};
 use crate::format::elf::{Contents, Section};
 use crate::format::fatbin::{Code, Container, SIGNATURE, Version};
+use crate::sys::lock;
 
 const REGISTERED: &str = ".nv_fatbin";
 /// Input to the device linker. It counts only if there is no linked code.
@@ -50,7 +51,7 @@ type Question = (PathBuf, Holder, Vec<Version>);
 impl Readings {
     pub fn get(&self, scan: Scan, file: &Path, contents: Contents, sections: &[Section]) -> Kernels {
         let question = (file.to_owned(), scan.holder, scan.gpus.to_vec());
-        let answer = self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(question).or_default().clone();
+        let answer = lock(&self.0).entry(question).or_default().clone();
         answer.get_or_init(|| scan.read(file, contents, sections)).clone()
     }
 }

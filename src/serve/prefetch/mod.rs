@@ -21,9 +21,10 @@ use self::step::{Action, Place, QuickHash, Step};
 use super::lowers::Lowers;
 use super::protocol::{self, Node, Operation, ROOT, Request};
 use super::resources::Cpus;
-use super::{Reader, lock, resources};
+use super::{Reader, resources};
 use crate::cache::profiles::ProfileFile;
 use crate::format::tree::Kind;
+use crate::sys::lock;
 
 /// The work starts when a job has missed this many parts of files, or this many steps of any kind.
 const WAKING_READS: usize = 48;

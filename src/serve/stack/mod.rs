@@ -29,10 +29,11 @@ pub use self::store::TEMPORARY_PREFIX;
 pub use self::wire::REQUEST_SIZE;
 use self::wire::{Call, New};
 use super::answers::{Failure, Reply, Witness, sized};
+use super::job_stderr;
 use super::lowers::Lowers;
 use super::protocol::{Operation, ROOT, Request};
-use super::{job_stderr, lock};
 use crate::format::tree::{NodeId, Tree};
+use crate::sys::lock;
 
 type Answer<T = ()> = Result<T, Failure>;
 
