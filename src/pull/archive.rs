@@ -1,11 +1,9 @@
 //! Images on the disk in OCI's or Docker's form: a layout directory, or a tar archive that is read in place.
 
 use std::collections::{BTreeSet, HashMap};
-
 use std::io::{self, BufReader, Read};
-
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result, bail, ensure};
 use oci_spec::image::{ANNOTATION_REF_NAME, Digest};
@@ -75,6 +73,11 @@ impl Part {
             may_be_chunked: oci::may_be_chunked(entry),
         })
     }
+
+    fn verify(&self, region: &Region) -> Result<()> {
+        let outcome = self.digest.iter().try_for_each(|expected| digest::verify_region(region, expected));
+        outcome.map_err(|error| message!("{} is damaged", self.name).because(error).hint(SAVE_AGAIN).into())
+    }
 }
 
 impl Archive {
@@ -101,7 +104,7 @@ impl Archive {
         let config = members.document(&config)?;
         let configuration = Configuration::parse(&config)?;
         fetch.request.platform.check(&configuration)?;
-        let mut layers = Vec::new();
+        let (mut layers, (to_verify, opened)) = (Vec::new(), mpsc::channel());
         for (part, content_digest) in parts.iter().zip(configuration.content_digests(parts.len())?) {
             let (name, content_digest) =
                 (format!("layer {}", part.name), content_digest.filter(|_| !part.may_be_chunked));
@@ -122,14 +125,13 @@ impl Archive {
                     }
                 }
                 None => {
-                    let size = members.region(&part.name)?.length;
-                    Layer {
-                        name,
-                        size,
-                        digest,
-                        content_digest,
-                        open: Box::new(|| members.verified(part).map(layers::stored_in)),
-                    }
+                    let (size, members, to_verify) = (members.region(&part.name)?.length, &members, to_verify.clone());
+                    let open = move || {
+                        let region = members.region(&part.name)?;
+                        to_verify.send((part, region.clone())).ok().context("another layer is damaged")?;
+                        Ok(layers::stored_in(region))
+                    };
+                    Layer { name, size, digest, content_digest, open: Box::new(open) }
                 }
             });
         }
@@ -137,7 +139,15 @@ impl Archive {
         let provenance =
             Provenance { bootstrap: bootstrap.into(), from: digest.clone(), origin: Origin { name: None, digest } };
         let known = Known::find(fetch, &layers, conversion);
-        convert::from_layers(fetch, (&layers, &known), &configuration, &provenance, target, conversion)
+        // Hashing a layer takes half as long as zstd takes to decompress it, so it goes on beside that.
+        std::thread::scope(|scope| {
+            let verify = || opened.into_iter().try_for_each(|(part, region): (&Part, Region)| part.verify(&region));
+            let verifier = std::thread::Builder::new().spawn_scoped(scope, verify).context("cannot start a thread")?;
+            let index = convert::from_layers(fetch, (&layers, &known), &configuration, &provenance, target, conversion);
+            drop((layers, to_verify));
+            // Damage explains whatever else has gone wrong.
+            verifier.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(index)
+        })
     }
 
     fn read_index(&self, members: &Members, platform: &Platform) -> Result<(Part, Vec<Part>)> {
@@ -280,16 +290,12 @@ impl Members {
         }
     }
 
-    fn verified(&self, Part { name, digest: expected, .. }: &Part) -> Result<Region> {
-        let region = self.region(name)?;
-        let outcome = expected.iter().try_for_each(|expected| digest::verify_region(&region, expected));
-        outcome.map(|()| region).map_err(|error| message!("{name} is damaged").because(error).hint(SAVE_AGAIN).into())
-    }
-
     fn document(&self, part: &Part) -> Result<Vec<u8>> {
-        ensure!(self.region(&part.name)?.length <= MAX_DOCUMENT_SIZE, "{} is larger than 16 MiB", part.name);
+        let region = self.region(&part.name)?;
+        ensure!(region.length <= MAX_DOCUMENT_SIZE, "{} is larger than 16 MiB", part.name);
+        part.verify(&region)?;
         let mut bytes = Vec::new();
-        RegionReader(self.verified(part)?).take(MAX_DOCUMENT_SIZE).read_to_end(&mut bytes)?;
+        RegionReader(region).take(MAX_DOCUMENT_SIZE).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 }

@@ -4,12 +4,12 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Seek, Write};
 use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use nix::errno::Errno;
@@ -28,6 +28,7 @@ use crate::image::Image;
 use crate::report::progress::Task;
 use crate::request::fetch::FetchRequest;
 use crate::request::settings::Settings;
+use crate::sys::lock;
 
 /// Takes a file's path, size and content, and passes the parts to keep on, each with its offset, in ascending order.
 pub type Sieve = fn(&Path, u64, &mut dyn Read, &mut dyn FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()>;
@@ -45,7 +46,7 @@ pub enum Readable {
 /// Takes the layers in place of a conversion.
 pub struct Excerpting {
     sieve: Sieve,
-    result: OnceLock<Readable>,
+    result: Mutex<Option<Readable>>,
 }
 
 /// Opens whatever names an image, and converts no layers. It may leave threads behind.
@@ -68,9 +69,9 @@ pub fn open_to_read(reference: &OsStr, request: &FetchRequest, settings: &Settin
         exact.platform.takes_any = false;
         return super::open(reference, &exact, settings).map(as_image);
     }
-    fetch.excerpting = Some(Excerpting { sieve, result: OnceLock::new() });
+    fetch.excerpting = Some(Excerpting { sieve, result: Mutex::default() });
     let converted = source.make(&fetch, &request.temporary_folder(), Conversion::default())?;
-    match fetch.excerpting.and_then(|excerpting| excerpting.result.into_inner()) {
+    match fetch.excerpting.and_then(|excerpting| lock(&excerpting.result).take()) {
         Some(layers) => Ok(layers),
         // The registry held an image file.
         None => Image::open(&converted.file.path()).map(as_image),
@@ -78,8 +79,10 @@ pub fn open_to_read(reference: &OsStr, request: &FetchRequest, settings: &Settin
 }
 
 impl Excerpting {
+    /// It is called again if a layer that it read has turned out to be wrong.
     pub fn take(&self, layers: &[Layer], configuration: &Configuration, target: &AtomicFile) -> Result<()> {
         let task = Task::start("reading", Some(layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum))));
+        (&*target.file).rewind()?;
         let output = BufWriter::with_capacity(1 << 20, &*target.file);
         let mut parts = Parts { sieve: self.sieve, target, output, length: 0, files: vec![Content::default()] };
         let catalogue = layers::flatten(layers, &mut parts, &task)?;
@@ -87,7 +90,7 @@ impl Excerpting {
         let tree = Arc::new(Excerpt { catalogue, files: parts.files, store: target.file.clone() });
         let config = [b"{\"config\":", &configuration.runtime_json[..], b"}"].concat();
         let architecture = configuration.architecture().map(str::to_owned);
-        let _ = self.result.set(Readable::Layers { tree, config, architecture });
+        *lock(&self.result) = Some(Readable::Layers { tree, config, architecture });
         Ok(())
     }
 }

@@ -52,9 +52,9 @@ impl Arrival {
         state.ending.clone().unwrap_or(Ok(())).map(|()| state)
     }
 
-    /// Waits for the first bytes, or unless `is_early` for all.
-    pub fn open(self: &Arc<Self>, is_early: bool) -> Result<impl Read + Send + use<>, Message> {
-        self.wait_until(|state| is_early && state.length > 0)?.was_read = true;
+    /// Waits for the first bytes.
+    pub fn open(self: &Arc<Self>) -> Result<impl Read + Send + use<>, Message> {
+        self.wait_until(|state| state.length > 0)?.was_read = true;
         Ok(Reader { arrival: self.clone(), position: 0 })
     }
 
@@ -95,17 +95,17 @@ mod tests {
             arrival.advance(&file, bytes.len() as u64);
         };
         write(b"bad");
-        let (mut early, mut buffer) = (arrival.open(true).unwrap(), [0; 8]);
+        let (mut early, mut buffer) = (arrival.open().unwrap(), [0; 8]);
         assert_eq!(early.read(&mut buffer).unwrap(), 3);
         write(b"");
         write(b"good");
         arrival.end(Ok(()));
         assert!(early.read(&mut buffer).is_err());
         assert!(!arrival.settle().unwrap());
-        assert_eq!(io::read_to_string(arrival.open(true).unwrap()).unwrap(), "good");
+        assert_eq!(io::read_to_string(arrival.open().unwrap()).unwrap(), "good");
         assert!(arrival.settle().unwrap());
 
         arrival.end(Err("its digest is wrong".into()));
-        assert!(arrival.settle().is_err() && arrival.open(true).is_err());
+        assert!(arrival.settle().is_err() && arrival.open().is_err());
     }
 }

@@ -136,8 +136,7 @@ impl<'a> Downloads<'a> {
         if !arrival.has_ended() && !self.queue.wait().iter().any(|planned| planned.digest == blob.digest) {
             self.fetch_once(blob);
         }
-        // An excerpt cannot be started again.
-        Ok(Box::new(arrival.open(self.fetch.excerpting.is_none())?))
+        Ok(Box::new(arrival.open()?))
     }
 
     /// Whether all that the conversion has read has turned out to be right.
@@ -161,10 +160,11 @@ impl<'a> Downloads<'a> {
         if let Some(path) = &cached
             && let Ok(region) = archive::open_regular(path)
         {
+            arrival.advance(&region.file, region.length);
             if digest::verify_region(&region, &blob.digest).is_ok() {
-                arrival.advance(&region.file, region.length);
                 return Ok(None);
             }
+            arrival.advance(&region.file, 0);
             let _ = std::fs::remove_file(path);
         }
         let in_cache = cached.as_deref().and_then(|path| Some((AtomicFile::create(path.parent()?, 0o600).ok()?, path)));

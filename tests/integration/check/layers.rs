@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::root::*;
 use crate::store::layout::{Layout, tar};
 use crate::store::registry::Registry;
+use crate::store::server::{Ending, Server};
 use crate::support::*;
 
 #[test]
@@ -103,4 +104,35 @@ fn the_parts_of_layers_go_to_a_disk_when_the_temporary_folder_is_in_memory() {
     };
     check("").succeeds().stdout_has("works");
     check("--tmpdir memory").exits(2).stderr_has("space");
+}
+
+#[test]
+fn a_layer_that_was_read_before_it_proved_damaged_gives_no_verdict() {
+    require!(Program("cc"), Program("docker-registry"), Program("skopeo"));
+    let scratch = Scratch::new();
+    let (layout, registry) = (Layout::new(&scratch, "layout"), Registry::start(&scratch));
+    let noise = (0..40_000_u32).flat_map(|it| xxhash_rust::xxh3::xxh3_64(&it.to_le_bytes()).to_le_bytes());
+    Root::new(&scratch).write("a-noise", Vec::from_iter(noise));
+    layout.tag(image_for(&layout, &scratch, "amd64"));
+    registry.push_with(&["--dest-compress-format", "zstd"], &layout.source(), "app:1");
+    let check = |image: &str| scratch.gpurun(["check", "--no-https", "--gpu=h100", image]).run();
+
+    // The wait before the second try gives the check time to read the wrong bytes.
+    let proxy = Server::before(registry.address(), |request, mut reply| {
+        if request.repeat == 0 && reply.is_large() {
+            reply.body[5000] ^= 1;
+            reply.ending = Ending::CutAfter(reply.body.len() - 1);
+        }
+        reply
+    });
+    check(&proxy.app()).exits(1).stdout_has("only sm_80").stderr_has("its digest is");
+
+    let damage = r#"printf wrong | dd conv=notrunc bs=1 seek=5000 of="$(find "$1" -type f -size +200k)""#;
+    scratch.bash(damage).arg(scratch.cache()).run().succeeds();
+    let before = proxy.requests().iter().filter(|request| request.is_for_blob()).count();
+    check(&proxy.app()).exits(1).stdout_has("only sm_80");
+    assert!(proxy.requests().iter().filter(|request| request.is_for_blob()).count() > before);
+
+    scratch.bash(damage).arg(&layout.path).run().succeeds();
+    check(&layout.source()).exits(2).stdout_is("").stderr_has("is damaged: its digest is");
 }
