@@ -67,6 +67,8 @@ impl Source {
 
     fn parse_as(text: &str, is_main: bool) -> Source {
         let (mut source, mut blocks) = (Source::default(), Vec::<Block>::new());
+        // To Python a carriage return by itself ends a line too.
+        let text = &text.replace("\r\n", "\n").replace('\r', "\n");
         let mut lexer = Lexer { text, position: 0 };
         while let Some((indentation, line)) = lexer.logical_line() {
             while blocks.last().is_some_and(|block| block.indentation >= indentation) {

@@ -51,6 +51,9 @@ impl Reader<'_> {
                 }
                 break;
             };
+            if letters == "-check-hash-based-pycs" {
+                arguments.split_off_first();
+            }
             let at = letters.find(['m', 'c', 'W', 'X', '-']).unwrap_or(letters.len());
             if letters[..at].contains(['s', 'I']) {
                 self.set("PYTHONNOUSERSITE", "1".into());

@@ -67,6 +67,7 @@ fn the_imports_of_a_script_and_of_the_users_modules_choose_the_packages() {
         ("import subprocess\nsubprocess.run('solver')", "unknown"),
         ("import importlib, sys\nimportlib.import_module(sys.argv[1])", "unknown"),
         ("\u{feff}import good\r\nimport bad\r\n", "fails"),
+        ("import good # first\rimport bad\r", "fails"),
     ];
     for (script, verdict) in cases {
         println!("{script}");
@@ -125,6 +126,7 @@ fn each_command_of_a_wrapper_counts_for_what_it_is() {
         ("python use_good.py\nexit $?\npython use_bad.py", "works"),
         ("python use_good.py; (exit 0); [ -f done ] && exit; exit | cat; python use_bad.py", "fails"),
         ("sh -c 'python use_good.py; exit'; python use_bad.py", "fails"),
+        ("python --check-hash-based-pycs never use_bad.py", "fails"),
         ("python -m pytest -m slow use_good.py use_bad.py::test_it", "fails"),
         ("ln -s python ~/bin/python2; python2 use_good.py", "unknown"),
         ("if [ -f extra.py ]; then python extra.py; fi; python use_good.py", "works"),

@@ -284,3 +284,23 @@ fn a_framework_whose_label_gives_no_release_has_that_of_the_wheels_that_it_asks_
     root.write(&label, "build_info = OrderedDict([('is_cuda_build', False), ('is_rocm_build', False)])");
     root.check(NEW, "h100").is("no-cuda");
 }
+
+#[test]
+fn another_package_with_cuda_code_does_not_excuse_the_framework_that_a_model_library_computes_with() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().pytorch(PACKAGES, "12.4", made_up("80")).package("boost", with_kernels(made_up("80,90")));
+    root.compile(&package("tensorflow/libtensorflow_cc.so.2"), with_kernels(made_up("90")));
+    root.write(&package("tensorflow/python/platform/build_info.py"), "build_info = {'is_cuda_build': True}");
+    for name in ["transformers", "hub"] {
+        root.write(&package(&format!("{name}/__init__.py")), "");
+        root.record(&format!("{name}-4.46.2"), &["torch; extra == 'torch'", "tensorflow; extra == 'tf'"]);
+    }
+    importing(&root, "boost, transformers", NEW, "a100").is("works");
+    importing(&root, "boost, transformers", NEW, "h100").is("unknown").has("unknown", &["libtorch_cuda.so"]);
+    importing(&root, "transformers", NEW, "h100").is("fails");
+    let parts = importing(&root, "tensorflow, transformers", NEW, "h100").0["parts"].to_string();
+    assert!(parts.contains("TensorFlow") && !parts.contains("PyTorch"), "{parts}");
+    importing(&root, "boost, hub", NEW, "h100").is("works");
+}

@@ -33,6 +33,7 @@ pub struct Known {
     pub relies_on: Option<CompilerKind>,
     pub ptxas: Vec<String>,
     pub ptx_fails_from: Option<String>,
+    pub computes_for: Vec<String>,
     pub is_tool: bool,
     pub install: Option<String>,
 }

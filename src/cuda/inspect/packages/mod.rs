@@ -144,6 +144,8 @@ impl Inspector<'_> {
                         .filter(|it| is_worthwhile(it.is_optional))
                         .map(|it| entry(weight(it.is_optional), false, &it.name)),
                 );
+                let backend = default_backend(&finding, imports);
+                pending.extend(backend.map(|it| entry(certainty.max(Certainty::Conditional), false, &it.module)));
             }
             // Many packages leave their framework out of their metadata, so that users can choose its build.
             let is_read = !is_leaf || finding.consumer.is_some() || self.effort.is_full() && !is_indirect;
@@ -264,6 +266,15 @@ impl Inspector<'_> {
 /// The package that a top-level module belongs to.
 fn owner(module: &str) -> &str {
     Known::owner(module).map_or(module, |known| &known.module)
+}
+
+/// The framework that a package computes with, unless the job imports another of those that the package can use.
+fn default_backend(finding: &Finding, imports: &Imports) -> Option<&'static Known> {
+    let backend = KNOWN.iter().find(|known| known.computes_for.contains(&finding.module))?;
+    let is_chosen = |name: &str| {
+        Known::owner(name).is_some_and(Known::is_framework) && imports.modules.keys().any(|it| top(it) == name)
+    };
+    (!finding.requirements.iter().flatten().any(|required| is_chosen(&required.name))).then_some(backend)
 }
 
 /// The loader takes a library that is in the process already, wherever it came from.
