@@ -114,6 +114,13 @@ class Verdicts(GpuTest):
             run([NVCC, "-c", source, *gencode(code), "-o", target])
         self.build(name, *objects)
 
+    def build_relocatable(self, name, *codes):
+        """Each object has a list of codes. The device linker makes machine code for nvcc's default architecture alone."""
+        objects = [f"{name}.{index}.o" for index in range(len(codes))]
+        for source, code, target in zip(("first.cu", "second.cu"), codes, objects, strict=False):
+            run([NVCC, "-dc", source, *gencode(*code), "-o", target])
+        self.build(name, *objects)
+
     def build_with_library(self, name, code):
         library = self.root / "usr/lib" / f"lib{name}.so"
         run(
@@ -246,7 +253,10 @@ class Verdicts(GpuTest):
             "stripped": [*gencode(own), "-Xlinker=-s"],
             "relocatable": [*gencode(own), "-rdc=true"],
             "relocatable-other": [*gencode(other), "-rdc=true"],
+            "relocatable-default": ["second.cu", "-rdc=true"],
+            "relocatable-ptx": [*gencode(oldest), "-rdc=true"],
             "link-time-optimised": [f"-arch={own}", "-dlto", "-rdc=true"],
+            "link-time-optimised-oldest": [f"-arch={known[0]}", "-dlto", "-rdc=true"],
         } | {"+".join(codes)[:34]: gencode(*codes) for codes in mixes}
         jobs = [
             (self.build, name, "first.cu", *arguments)
@@ -257,6 +267,8 @@ class Verdicts(GpuTest):
             (self.build_from_objects, "linked-later", own),
             (self.build_from_objects, "linked-later-other", other),
             (self.build_from_objects, "half", own, other),
+            (self.build_relocatable, "relocatable-not-linked", [known[0], own]),
+            (self.build_relocatable, "relocatable-half", [known[0], oldest], [known[0]]),
             (self.build_with_library, "library", own),
             (self.build_with_library, "library-other", other),
             (self.build_newer_ptx, "newer-ptx", oldest),

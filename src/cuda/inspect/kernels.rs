@@ -11,11 +11,11 @@ use memchr::memmem;
 use super::files::name_of;
 use super::{Depth, Holder, Kernels, libraries};
 use crate::format::elf::{Contents, Section};
-use crate::format::fatbin::{Code, Container, SIGNATURE, Version, is_for_one_generation};
+use crate::format::fatbin::{Code, Container, Entry, SIGNATURE, Version, is_for_one_generation};
 use crate::sys::lock;
 
 const REGISTERED: &str = ".nv_fatbin";
-/// Input to the device linker. It counts only if there is no linked code.
+/// What the device linker took in (`-rdc`). The driver links it again for a GPU that the result does not suit.
 const RELOCATABLE: &str = "__nv_relfatbin";
 const CHUNK: u64 = 128 << 10;
 /// How much of one file is covered at a glance, and in full.
@@ -74,9 +74,10 @@ impl Scan<'_> {
     /// Without `sections`, the whole file is searched.
     pub fn read(self, file: &Path, contents: Contents, sections: &[Section]) -> Kernels {
         let named = |name| sections.iter().filter(move |section| section.name == name).map(range);
-        let mut registered: Vec<_> = named(REGISTERED).collect();
+        let (mut registered, mut relocatable): (Vec<_>, Vec<_>) =
+            (named(REGISTERED).collect(), named(RELOCATABLE).collect());
         if registered.is_empty() {
-            registered.extend(named(RELOCATABLE));
+            registered.append(&mut relocatable);
         }
         let is_loose = registered.is_empty() && !sections.is_empty() && self.holder != Holder::Vendor;
         let limit = if self.depth == Depth::Full { FULL_LIMIT } else { QUICK_LIMIT };
@@ -90,7 +91,7 @@ impl Scan<'_> {
             bytes_left: limit.min(contents.size.saturating_mul(2)),
             containers_left: if is_sampled { SAMPLED_CONTAINERS } else { CONTAINER_LIMIT },
         };
-        if let Err(error) = reader.read_all(registered, sections) {
+        if let Err(error) = reader.read_all(registered, relocatable, sections) {
             reader.kernels.damage = Some(error.to_string());
         }
         // Other libraries have containers for one generation each, and a few of those say nothing of the rest.
@@ -101,12 +102,27 @@ impl Scan<'_> {
     }
 }
 
+impl Kernels {
+    /// Each set of entries that the driver chooses from for this GPU, with the number of its containers.
+    pub fn containers_for(&self, gpu: Version) -> impl Iterator<Item = (&[Entry], usize)> {
+        let again = self.linked_again.as_ref().and_then(|(linked, made)| Some((linked, made.get(&gpu)?)));
+        let is_replaced = move |entries| again.is_some_and(|(linked, _)| linked == entries);
+        let stored = self.containers.iter().map(move |(it, count)| (&it[..], count - usize::from(is_replaced(it))));
+        stored.filter(|&(_, count)| count > 0).chain(again.map(|(_, made)| (std::slice::from_ref(made), 1)))
+    }
+}
+
 fn range(section: &Section) -> Range<u64> {
     section.offset..section.offset.saturating_add(section.size)
 }
 
 impl Reader<'_> {
-    fn read_all(&mut self, registered: Vec<Range<u64>>, sections: &[Section]) -> io::Result<()> {
+    fn read_all(
+        &mut self,
+        registered: Vec<Range<u64>>,
+        relocatable: Vec<Range<u64>>,
+        sections: &[Section],
+    ) -> io::Result<()> {
         // cuFFT's named section holds a placeholder for one architecture. Its real code lies among its data.
         let is_fft = libraries::stem(name_of(&self.kernels.file)).is_some_and(|stem| stem.starts_with("cufft"));
         registered.into_iter().try_for_each(|range| self.read_range(range, true))?;
@@ -114,6 +130,9 @@ impl Reader<'_> {
             self.kernels.containers.clear();
             self.kernels.read_for = None;
             self.unserved = self.scan.gpus.to_vec();
+        }
+        if !relocatable.is_empty() && !self.unserved.is_empty() && self.scan.holder != Holder::Vendor {
+            self.link_again(relocatable)?;
         }
         if sections.is_empty() {
             return self.read_range(0..self.contents.size, false);
@@ -124,6 +143,30 @@ impl Reader<'_> {
             let mut others: Vec<_> = sections.iter().filter(is_other).collect();
             others.sort_by_key(|section| std::cmp::Reverse(section.size));
             others.into_iter().try_for_each(|section| self.read_range(range(section), false))?;
+        }
+        Ok(())
+    }
+
+    /// Finds what the driver can make of the linked container for each GPU that lacks machine code.
+    fn link_again(&mut self, relocatable: Vec<Range<u64>>) -> io::Result<()> {
+        let scan = Scan { stops_early: false, ..self.scan };
+        let mut objects = Reader { scan, kernels: Kernels::default(), unserved: Vec::new(), ..*self };
+        relocatable.into_iter().try_for_each(|range| objects.read_range(range, true))?;
+        let Kernels { containers: objects, is_partial, .. } = objects.kernels;
+        self.kernels.is_partial |= is_partial;
+        // Every object must have code for the GPU, and the one that asks most of the driver decides.
+        let link = |gpu: Version| {
+            let best = |entries: &Vec<Entry>| entries.iter().filter(|it| it.suits(gpu)).min().copied();
+            objects.keys().map(best).collect::<Option<Vec<_>>>()?.into_iter().max()
+        };
+        // The linker writes one container, of machine code alone.
+        let is_linked =
+            |entries: &&Vec<Entry>| entries.iter().all(|it| it.code == Code::Sass && link(it.capability).is_some());
+        if let Some(linked) = self.kernels.containers.keys().find(is_linked).cloned() {
+            let made = self.unserved.iter().filter_map(|&gpu| Some((gpu, link(gpu)?))).collect();
+            self.kernels.linked_again = Some((linked, made));
+        } else if self.kernels.containers.is_empty() {
+            self.kernels.containers = objects;
         }
         Ok(())
     }

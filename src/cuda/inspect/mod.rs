@@ -179,6 +179,8 @@ pub struct Kernels {
     pub holder: Holder,
     /// How many containers have each set of entries. The entries are sorted.
     pub containers: BTreeMap<Vec<Entry>, usize>,
+    /// The entries of the container that the device linker wrote, and by GPU what the driver links in its place.
+    pub linked_again: Option<(Vec<Entry>, BTreeMap<Version, Entry>)>,
     /// Reading reached a limit before the end.
     pub is_partial: bool,
     /// Reading stopped once there was machine code for these GPUs. It says nothing of others.

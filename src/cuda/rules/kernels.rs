@@ -62,7 +62,7 @@ struct Tally {
 impl Tally {
     fn of(kernels: &Kernels, gpu: Version, offer: Option<Offer>) -> Tally {
         let mut tally = Tally::default();
-        for (entries, count) in &kernels.containers {
+        for (entries, count) in kernels.containers_for(gpu) {
             *match fit(entries, gpu, offer) {
                 Fit::MachineCode(entry) => {
                     let both = tally.best_machine_code.into_iter().chain([entry]);

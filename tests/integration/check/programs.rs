@@ -201,3 +201,33 @@ fn an_images_links_never_lead_to_the_hosts_files() {
     root.link("usr/local/cuda", on_host.ancestors().nth(2).unwrap().to_str().unwrap()).link("opt/up", "../../host");
     root.link("usr/lib/libcudart.so.12", "libcudart.so.12").check("460.32.03", "a100").is("no-cuda");
 }
+
+#[test]
+fn relocatable_code_is_linked_again_by_the_driver_if_every_object_suits_the_gpu() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.toolkit("12.0");
+    let cases: [(&[&str], &[&str], &str); 9] = [
+        (&["75"], &["75,75@8.0", "75,75@8.0"], "works-with-limits"),
+        (&["75"], &["75,75@8.0", "75,80,90"], "works-with-limits"),
+        (&["-"], &["75@8.0"], "works-with-limits"),
+        (&["75"], &["75,90"], "works"),
+        (&["75"], &["75,75@8.0", "75"], "fails"),
+        (&["75"], &["75,75@8.0", "75,75@9.9"], "fails"),
+        (&["100"], &["100,100@8.0"], "fails"),
+        // The other source file was compiled whole, and has no PTX.
+        (&["75", "75"], &["75,75@8.0"], "unknown"),
+        (&["60", "75"], &["75,75@8.0"], "unknown"),
+    ];
+    for (linked, objects, verdict) in cases {
+        println!("{linked:?} of {objects:?}");
+        let [kernels, relocatable] = [linked, objects].map(|all| all.iter().flat_map(|it| made_up(it)).collect());
+        root.compile("opt/solver", Binary { relocatable, ..with_kernels(kernels) });
+        root.check_program("/opt/solver", "570.86.15", "h100").is(verdict);
+    }
+    let relocatable = [made_up("75,75@8.0"), made_up("75,80")].concat();
+    root.compile("opt/solver", Binary { relocatable, ..with_kernels(made_up("75")) });
+    let check = scratch.bash("gpurun check --format json --gpu a100 --gpu h100 root /opt/solver").run().json();
+    assert_eq!([0, 1].map(|index| check["results"][index]["verdict"].clone()), ["works-with-limits", "fails"]);
+}

@@ -48,6 +48,8 @@ pub fn made_up(entries: &str) -> Vec<u8> {
 pub struct Binary<'a> {
     /// For `.nv_fatbin`.
     pub kernels: Vec<u8>,
+    /// For `__nv_relfatbin`.
+    pub relocatable: Vec<u8>,
     /// For `.ldata`.
     pub data: Vec<u8>,
     pub needs: &'a [&'a str],
@@ -117,7 +119,9 @@ impl<'a> Root<'a> {
         };
         let mut source =
             format!("int puts(const char *);\nint main(void) {{ return puts(\"ran\") < 0; }}\n{}\n", binary.source);
-        for (section, bytes) in [(".nv_fatbin", &binary.kernels), (".ldata", &binary.data)] {
+        for (section, bytes) in
+            [(".nv_fatbin", &binary.kernels), ("__nv_relfatbin", &binary.relocatable), (".ldata", &binary.data)]
+        {
             if !bytes.is_empty() {
                 std::fs::write(work.path().join(section), bytes).unwrap();
                 source +=

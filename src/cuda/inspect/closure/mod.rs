@@ -190,7 +190,7 @@ impl<'a> Closure<'a> {
         }
         // A GPU that fails here fails whatever NVIDIA's libraries hold, and ruling them out means reading them whole.
         if holder != Holder::Vendor && !kernels.is_loose && self.consumer.kind == ConsumerKind::Package {
-            self.gpus.retain(|&gpu| kernels.containers.keys().flatten().any(|entry| entry.suits(gpu)));
+            self.gpus.retain(|&gpu| kernels.containers_for(gpu).flat_map(|it| it.0).any(|entry| entry.suits(gpu)));
         }
         self.consumer.kernels.push(kernels);
     }
