@@ -231,3 +231,30 @@ fn relocatable_code_is_linked_again_by_the_driver_if_every_object_suits_the_gpu(
     let check = scratch.bash("gpurun check --format json --gpu a100 --gpu h100 root /opt/solver").run().json();
     assert_eq!([0, 1].map(|index| check["results"][index]["verdict"].clone()), ["works-with-limits", "fails"]);
 }
+
+#[test]
+fn a_program_as_large_as_one_with_cublas_built_in_needs_nvrtc_only_for_some_calls() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.toolkit("12.8");
+    let source = r#"const char *name = "libnvrtc.so.12";"#;
+    root.compile("opt/solver", Binary { source, ..with_kernels(made_up("90")) });
+    root.check_program("/opt/solver", NEW, "h100").is("fails");
+    std::fs::File::options().write(true).open(root.path("opt/solver")).unwrap().set_len(100 << 20).unwrap();
+    root.check_program("/opt/solver", NEW, "h100").is("works-with-limits").has("limit", &["libnvrtc.so.12"]);
+}
+
+#[test]
+fn a_program_without_cuda_is_judged_by_the_plugin_that_it_names() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    let source = r#"const char *absent = "libabsent.so", *plain = "libcpu.so", *plugin = "libgpu.so";"#;
+    root.toolkit("12.4").compile("opt/solver", Binary { source, ..Binary::default() });
+    root.compile("usr/lib/libcpu.so", Binary::default()).compile("usr/lib/libother.so", with_kernels(made_up("80")));
+    root.check_program("/opt/solver", NEW, "a100").is("no-cuda");
+    root.compile("usr/lib/libgpu.so", with_kernels(made_up("80")));
+    root.check_program("/opt/solver", NEW, "a100").is("works");
+    root.check_program("/opt/solver", NEW, "h100").is("fails").has("failure", &["libgpu.so"]);
+}

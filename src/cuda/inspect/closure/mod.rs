@@ -1,5 +1,6 @@
 //! Follows a program or a package to the libraries that it links or opens, and gathers their CUDA facts.
 
+mod plugins;
 mod vendor;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
@@ -32,6 +33,8 @@ const LOOKED_UP: &[[&str; 3]] = &[
     ["libcublas.so", "cublasCreate_v2\0", "CUBLAS_LOGINFO_DBG"],
     ["libcudnn.so", "cudnnCreate\0", "CUDNN_LOGDEST_DBG"],
 ];
+/// A larger file may have cuBLAS, cuDNN or cuFFT built in. Each brings NVRTC's name, and opens it only for a few calls.
+const BUILT_IN_SIZE: u64 = 64 << 20;
 
 /// How a Python package finds libraries, besides the loader's way.
 pub struct Python {
@@ -136,6 +139,7 @@ impl<'a> Closure<'a> {
         closure.add(path, binary, &search);
         closure.follow();
         closure.add_plugins();
+        closure.add_named_plugin(path, binary, &search);
         closure
     }
 
@@ -221,8 +225,9 @@ impl<'a> Closure<'a> {
         }
         // Without kernels it is a binding, which opens what its user asks for.
         let need = if binary.kernel_bytes() > 0 || binary.is_program { Need::Always } else { Need::LikelyCalls };
-        for names in by_stem.values() {
-            self.open(names, path, std::slice::from_ref(search), need);
+        for (&stem, names) in &by_stem {
+            let is_incidental = stem == "nvrtc" && binary.contents.size > BUILT_IN_SIZE;
+            self.open(names, path, std::slice::from_ref(search), if is_incidental { Need::SomeCalls } else { need });
         }
         for [name, function, mark] in LOOKED_UP.iter().filter(|_| binary.kernel_bytes() > 0) {
             let stem = libraries::stem(name);
@@ -396,33 +401,6 @@ impl<'a> Closure<'a> {
                     self.add(shown, &Binary { is_program: false, ..binary }, search);
                 } else if let Some(binary) = Binary::links_of(contents) {
                     self.add_dependencies(shown, &binary, &search.of_dependency(path, &binary.linking), *need, true);
-                }
-            }
-        }
-    }
-
-    /// A library without CUDA may load a backend that is named after it, from its own folder or from `plugins` there.
-    pub fn add_plugins(&mut self) {
-        if self.consumer.has_runtime || !self.consumer.kernels.is_empty() {
-            return;
-        }
-        let files = &self.inspector.files;
-        for (library, search) in std::mem::take(&mut self.own_libraries) {
-            let Some(stem) = libraries::stem(name_of(&library)).filter(|stem| stem.len() > 3) else { continue };
-            for folder in [folder_of(&library).to_owned(), folder_of(&library).join("plugins")] {
-                let names = files.listing(&folder);
-                let is_backend = |name: &&String, kind: &str| {
-                    let rest = libraries::stem(name).and_then(|it| it.strip_prefix(stem)).map(str::to_ascii_lowercase);
-                    rest.is_some_and(|rest| {
-                        rest.trim_start_matches("_providers").trim_start_matches(['-', '_']) == kind
-                    })
-                };
-                if let Some(name) = names.iter().find(|name| is_backend(name, "hip")) {
-                    self.rocm.get_or_insert_with(|| folder.join(name));
-                }
-                if let Some(name) = names.iter().find(|name| is_backend(name, "cuda")) {
-                    self.load(&folder.join(name).to_string_lossy(), &library, &search, Need::Always, false);
-                    return self.follow();
                 }
             }
         }
