@@ -179,15 +179,15 @@ impl<'a> Check<'a> {
         let is_hidden = |file: &Path| USUALLY_BOUND.iter().any(|folder| file.starts_with(folder)) && is_in_image(file);
         // A framework without its libraries runs on the CPU.
         let is_whole = facts.consumers.iter().any(|it| it.missing.iter().all(|it| it.need == Need::SomeCalls));
+        let is_used = facts.consumers.iter().any(|consumer| !consumer.is_optional);
         match (reason.cause, knowledge) {
             _ if file.is_some_and(is_hidden) => false,
             (_, Knowledge::NoUse) => false,
             (Cause::GpuUnsupportedByDriver, _) => true,
-            (Cause::DriverTooOld, Knowledge::Programs { is_certain: true }) => true,
+            (Cause::DriverTooOld, Knowledge::Programs { is_certain: true }) => is_used,
             (Cause::DriverTooOld, Knowledge::Imports) => {
                 let is_too_new = |it: &Toolkit| self.targets.iter().all(|target| !could_run(it, facts, target));
-                let is_imported = facts.consumers.iter().any(|consumer| !consumer.is_optional);
-                is_whole && is_imported && facts.consumers.iter().all(|it| it.toolkit.as_ref().is_some_and(is_too_new))
+                is_whole && is_used && facts.consumers.iter().all(|it| it.toolkit.as_ref().is_some_and(is_too_new))
             }
             // The command may start any toolkit in the image.
             (Cause::DriverTooOld, Knowledge::Little { may_leave_the_image: false }) => {

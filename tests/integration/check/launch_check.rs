@@ -271,3 +271,16 @@ fn compat_brings_every_library_of_its_folder_but_those_of_another_driver() {
     let sonames: Vec<&str> = decision.compat.iter().map(|library| &*library.soname).collect();
     assert_eq!(sonames, ["libcuda.so.1", "libnvidia-new.so.2", "libnvidia-new.so.550.54.15", "libnvidia-nvvm70.so.4"]);
 }
+
+#[test]
+fn a_program_is_not_refused_for_a_plugin_that_it_may_do_without() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    let plugin = Binary { needs: &["libcudart.so.13"], ..with_kernels(made_up("80")) };
+    root.write("usr/lib/libcudart.so.13", "").compile("usr/lib/libgpu.so", plugin);
+    root.compile("opt/solver", Binary { source: r#"const char *plugin = "libgpu.so";"#, ..Binary::default() });
+    assert_eq!(reacts(&root, "/opt/solver", NEW, &[A100]), "silent");
+    assert_eq!(reacts(&root, "/opt/solver", NEW, &[H100]), "warns");
+    assert_eq!(reacts(&root, "/opt/solver", OLD, &[A100]), "warns");
+}

@@ -50,6 +50,7 @@ impl Closure<'_> {
         };
         let is_own = |name: &String| name.contains(".so") && !libraries::is_vendor(name) && !libraries::is_driver(name);
         if let Some(name) = binary.literals("lib", effort).into_iter().filter(is_own).find(has_kernels) {
+            self.consumer.is_optional = true;
             self.load(&name, path, &search, Need::Always, false);
             self.follow();
         }
