@@ -304,3 +304,53 @@ fn another_package_with_cuda_code_does_not_excuse_the_framework_that_a_model_lib
     assert!(parts.contains("TensorFlow") && !parts.contains("PyTorch"), "{parts}");
     importing(&root, "boost, hub", NEW, "h100").is("works");
 }
+
+#[test]
+fn the_packages_below_nvidia_are_judged_each_by_itself() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.4").write(&package("nvidia/__init__.py"), "");
+    root.package("nvidia/loader", Binary::default()).write(&package("nvidia/loader/__init__.py"), "pass");
+    root.compile(&package("nvidia/loader/liboperators.so"), with_kernels(made_up("70,80")));
+    root.package("nvidia/codec", with_kernels(made_up("80,90"))).write(&package("nvidia/codec/__init__.py"), "pass");
+    root.compile(&package("nvidia/packer/lib/libpacker.so.5"), with_kernels(made_up("60")));
+    importing(&root, "nvidia.loader.fn", NEW, "h100").is("fails").has("failure", &["liboperators.so"]);
+    importing(&root, "nvidia.loader", NEW, "v100").is("works");
+    root.check_job("root python -c 'from nvidia import codec'", NEW, "h100").is("works");
+    importing(&root, "nvidia.codec", NEW, "v100").is("fails");
+    // Scripts import these to learn where the libraries lie.
+    importing(&root, "nvidia, nvidia.packer.lib, nvidia.loader", NEW, "v100").is("works");
+    importing(&root, "nvidia.codec, nvidia.absent", NEW, "h100").is("unknown").has("unknown", &["nvidia.absent"]);
+    let parts = root.check(NEW, "h100").is("unknown").0["parts"].to_string();
+    assert!(parts.contains(r#""nvidia.loader","verdict":"fails""#) && !parts.contains("packer"), "{parts}");
+    root.check(NEW, "a100").is("works");
+}
+
+#[test]
+fn of_modules_for_several_pythons_the_one_for_the_jobs_counts() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.4").write(&package("codec/__init__.py"), "");
+    for (python, kernels) in [("39", "70,80"), ("312", "90"), ("313", "70,80")] {
+        let name = format!("codec/impl.cpython-{python}-x86_64-linux-gnu.so");
+        root.compile(&package(&name), with_kernels(made_up(kernels)));
+    }
+    importing(&root, "codec", NEW, "h100").is("works");
+    importing(&root, "codec", NEW, "a100").is("fails").has("failure", &["cpython-312"]);
+}
+
+#[test]
+fn python_that_launches_kernels_through_the_driver_is_not_said_to_use_no_cuda() {
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().write(&package("counter/cuda.py"), "driver.cuInit(0)\ndriver.cuDeviceGetCount(count)\n");
+    importing(&root, "counter", NEW, "h100").is("no-cuda");
+    root.check(NEW, "h100").is("no-cuda");
+    let calls = "cuda.cuInit(0)\ncuda.cuModuleLoadData(module, code)\ncuda.cuLaunchKernel(kernel)\n";
+    root.write(&package("tiny/runtime/ops_cuda.py"), calls);
+    importing(&root, "tiny", NEW, "h100").is("unknown").has("unknown", &["ops_cuda.py"]);
+    root.check(NEW, "h100").is("unknown");
+    importing(&root, "counter", NEW, "h100").is("no-cuda");
+}

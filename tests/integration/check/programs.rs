@@ -258,3 +258,19 @@ fn a_program_without_cuda_is_judged_by_the_plugin_that_it_names() {
     root.check_program("/opt/solver", NEW, "a100").is("works");
     root.check_program("/opt/solver", NEW, "h100").is("fails").has("failure", &["libgpu.so"]);
 }
+
+#[test]
+fn a_program_whose_library_launches_kernels_through_the_driver_is_not_said_to_use_no_cuda() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    for (library, call) in [("video", "cuLaunchKernel"), ("mpi", "cuMemcpy")] {
+        let source = format!(r#"const char *driver = "libcuda.so.1", *call = "{call}";"#);
+        root.compile(&format!("usr/lib/lib{library}.so.1"), Binary { source: &source, ..Binary::default() });
+    }
+    root.compile("usr/lib/libvision.so.1", needing(&["libvideo.so.1"]));
+    for (library, verdict) in [("libvideo.so.1", "unknown"), ("libmpi.so.1", "no-cuda"), ("libvision.so.1", "no-cuda")]
+    {
+        root.compile("opt/program", needing(&[library])).check_program("/opt/program", NEW, "h100").is(verdict);
+    }
+}

@@ -140,6 +140,7 @@ impl<'a> Closure<'a> {
         closure.follow();
         closure.add_plugins();
         closure.add_named_plugin(path, binary, &search);
+        closure.add_driver_backend(path, binary, &search);
         closure
     }
 

@@ -6,7 +6,7 @@ use super::Closure;
 use crate::cuda::inspect::files::{folder_of, name_of};
 use crate::cuda::inspect::loader::Search;
 use crate::cuda::inspect::programs::Binary;
-use crate::cuda::inspect::{Inspector, Need, libraries};
+use crate::cuda::inspect::{Inspector, Need, libraries, versions};
 
 impl Closure<'_> {
     /// A library without CUDA may load a backend that is named after it, from its own folder or from `plugins` there.
@@ -54,5 +54,22 @@ impl Closure<'_> {
             self.load(&name, path, &search, Need::Always, false);
             self.follow();
         }
+    }
+
+    /// A program without CUDA may link a library that opens the driver and launches kernels, as `ffmpeg` does. MPI opens
+    /// it only to copy, and what the libraries link in their turn is seldom what the program is for.
+    pub(super) fn add_driver_backend(&mut self, path: &Path, binary: &Binary, search: &Search) {
+        let Inspector { files, loader, effort, .. } = self.inspector;
+        if self.uses_driver || self.consumer.has_runtime || !self.consumer.kernels.is_empty() || !effort.is_full() {
+            return;
+        }
+        let search = search.of_dependency(path, &binary.linking);
+        let open = |name: &str| {
+            let (_, file) = loader.find(files, name.as_ref(), &search)?;
+            Binary::open(&file.path, files.contents(&file)?)
+        };
+        self.uses_driver = binary.needed().filter(|name| !libraries::is_system(name)).filter_map(open).any(|it| {
+            it.mentions_driver(effort) && versions::mentions(it.contents, &it.sections, "cuLaunchKernel", effort)
+        });
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use super::imports::SHARED_NAME;
 use super::known::Known;
 use crate::cuda::inspect::files::{Files, Found, folder_of, name_of};
 use crate::cuda::inspect::libraries;
@@ -104,11 +105,19 @@ impl Environment {
         Environment { own, installed, variables: variables.clone(), search: Search::of_process(variables), is_open }
     }
 
-    /// The folder of packages that has a top-level module.
-    pub fn folder_with(&self, files: &Files, module: &str) -> Option<&Path> {
-        let has = |folder: &&PathBuf| files.listing(folder).iter().any(|name| module_of(name) == Some(module));
-        self.installed.iter().find(has).map(PathBuf::as_path)
+    /// The folder of packages that has one.
+    pub fn folder_with(&self, files: &Files, package: &str) -> Option<&Path> {
+        self.installed.iter().find(|folder| !entries_of(files, folder, package).is_empty()).map(PathBuf::as_path)
     }
+}
+
+/// The folder or the files that are a package.
+pub fn entries_of(files: &Files, folder: &Path, package: &str) -> Vec<PathBuf> {
+    let (folder, module) = match package.split_once('.') {
+        Some((shared, module)) => (folder.join(shared), module),
+        None => (folder.to_owned(), package),
+    };
+    files.listing(&folder).iter().filter(|name| module_of(name) == Some(module)).map(|it| folder.join(it)).collect()
 }
 
 /// An installation's folders of packages: those of one version of Python, if it has any.
@@ -132,6 +141,16 @@ pub fn module_of(entry: &str) -> Option<&str> {
     let is_module = rest.is_empty() || rest == "py" || rest == "so" || rest.ends_with(".so");
     (is_module && !module.contains('-') && !["bin", "share", "include", "__pycache__"].contains(&module))
         .then_some(module)
+}
+
+/// The packages in a folder of them. The wheels of the toolkit have no Python, and are none.
+pub fn packages_in(files: &Files, folder: &Path) -> Vec<String> {
+    let (names, shared) = (files.listing(folder), folder.join(SHARED_NAME));
+    let own = names.iter().filter_map(|name| module_of(name)).filter(|module| *module != SHARED_NAME);
+    let has_python =
+        |name: &String| files.file(shared.join(name).join("__init__.py")).is_some_and(|it| it.attributes.size > 0);
+    let members = files.names(&shared).into_iter().filter(has_python).map(|name| format!("{SHARED_NAME}.{name}"));
+    own.map(str::to_owned).chain(members).collect()
 }
 
 /// A file of this name that pip installed for a module, with one of the distributions that it needs.
@@ -158,7 +177,7 @@ pub fn required_file(files: &Files, sites: &[PathBuf], module: &str, name: &str)
 
 /// The `.dist-info` folders of a module's distributions.
 fn records(files: &Files, folder: &Path, module: &str) -> Vec<PathBuf> {
-    let (names, module) = (files.listing(folder), module.to_ascii_lowercase());
+    let (names, module) = (files.listing(folder), module.to_ascii_lowercase().replace('.', "_"));
     let records = names.iter().filter(|name| name.ends_with(".dist-info"));
     let records = records.filter_map(|name| Some((name.split('-').next()?.to_ascii_lowercase(), name)));
     let records: Vec<_> = records.filter(|(name, _)| name.starts_with(&module)).collect();

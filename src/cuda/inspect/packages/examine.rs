@@ -1,10 +1,10 @@
 //! The CUDA facts of one Python package, by itself.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::environment::{Environment, Requirement, module_of, requirements};
-use super::imports::Imports;
+use super::imports::{Imports, top};
 use super::known::{Build, Known, expand};
 use crate::cuda::inspect::closure::{Closure, Python};
 use crate::cuda::inspect::effort::Limits;
@@ -15,12 +15,8 @@ use crate::cuda::inspect::{
 };
 use crate::cuda::rules::Component;
 use crate::format::fatbin::Version;
-use crate::format::tree::Kind;
 
-/// They hold nothing that a job loads.
-const UNUSED_FOLDERS: &[&str] = &["__pycache__", "include", "test", "tests", "examples", "share"];
-/// Of one package: the entries that are looked at, the binaries that are opened, and those whose links are followed.
-const ENTRY_LIMITS: Limits = Limits { late: 250, first: 1000, most: 200_000 };
+/// Of one package: the binaries that are opened, and those whose links are followed.
 const BINARY_LIMITS: Limits = Limits { late: 2, first: 12, most: 2048 };
 const FOLLOWED_LIMITS: Limits = Limits { late: 1, first: 2, most: 32 };
 
@@ -101,7 +97,7 @@ impl<'a> Package<'a> {
     }
 
     /// `PREFIX` for `PREFIX/lib/python3.12/site-packages`.
-    fn prefix(&self) -> Option<&Path> {
+    pub(super) fn prefix(&self) -> Option<&Path> {
         self.folder.ancestors().nth(3).filter(|prefix| prefix.parent().is_some())
     }
 
@@ -245,46 +241,6 @@ impl<'a> Package<'a> {
         }
     }
 
-    /// The package's libraries, the largest first.
-    fn binaries(&self, known: Option<&Known>) -> Vec<Found> {
-        let Inspector { files, effort, .. } = self.inspector;
-        let is_its = |entry: &&String| match known {
-            Some(known) => Known::owner(entry).is_some_and(|owner| owner.module == known.module),
-            None => module_of(entry) == Some(self.module),
-        };
-        let mut paths: Vec<PathBuf> =
-            files.listing(self.folder).iter().filter(is_its).map(|it| self.folder.join(it)).collect();
-        let mut pending: VecDeque<_> =
-            paths.iter().filter_map(|it| files.folder(it)).map(|it| (it.path, it.node)).collect();
-        let mut entries = 0;
-        while let Some((folder, node)) = pending.pop_front().filter(|_| effort.may_search(entries, ENTRY_LIMITS)) {
-            let children = files.children(&folder, node, ENTRY_LIMITS.most - entries);
-            entries += children.len();
-            for child in children {
-                let name = child.name.to_str().unwrap_or_default();
-                if child.kind == Kind::Directory && !UNUSED_FOLDERS.contains(&name) {
-                    pending.push_back((folder.join(name), child.id));
-                } else if name.contains(".so") {
-                    paths.push(folder.join(name));
-                }
-            }
-        }
-        // Conda splits a package's library off, and the package loads it by name.
-        let in_prefix = self
-            .prefix()
-            .into_iter()
-            .flat_map(|prefix| ["lib", "lib_"].map(|start| prefix.join(format!("lib/{start}{}.so", self.module))));
-        paths.extend(in_prefix.filter(|_| known.is_none()));
-        let is_library = |name: &str| name.ends_with(".so") || libraries::stem(name).is_some();
-        // The wheels of the toolkit are no package's own, but some packages live among them.
-        let is_toolkits = |name: &str| libraries::is_vendor(name) || self.module == "nvidia" && name.starts_with("lib");
-        paths.retain(|path| is_library(name_of(path)) && !is_toolkits(name_of(path)));
-        let mut found: Vec<Found> = paths.iter().filter_map(|path| files.file(path)).collect();
-        found.sort_by(|left, right| (right.attributes.size, &left.path).cmp(&(left.attributes.size, &right.path)));
-        found.dedup_by(|left, right| left.path == right.path);
-        found
-    }
-
     fn open<'b>(&self, files: &'b [Found]) -> Vec<(&'b Path, Binary<'a>)> {
         let open = |file: &Found| Binary::open(&file.path, self.inspector.files.contents(file)?);
         let allowed =
@@ -298,7 +254,7 @@ impl<'a> Package<'a> {
         let search = self.environment.search.of_dependency(path, &binary.linking);
         let is_anothers = |file: &Found| {
             let entry = file.path.strip_prefix(self.folder).ok().and_then(|rest| rest.iter().next()?.to_str());
-            entry.and_then(module_of).is_some_and(|module| module != self.module)
+            entry.and_then(module_of).is_some_and(|module| module != top(self.module))
         };
         let needed = binary.needed().filter(|name| !libraries::is_system(name));
         needed.filter_map(|name| Some(loader.find(files, name.as_ref(), &search)?.1)).filter(is_anothers).collect()
@@ -359,21 +315,31 @@ impl<'a> Package<'a> {
                 other => weak = weak.or(other),
             }
         }
+        if let Some(file) = (is_named && files.is_empty()).then(|| self.caller_of_driver()).flatten() {
+            let mut closure = self.closure(&file, finding, None);
+            closure.uses_driver = true;
+            weak = closure.finish();
+        }
         finding.is_tool = true;
         finding.consumer = weak;
     }
 
     /// Optional kernels lie in subpackages, or in smaller files. Of builds for several releases of CUDA, a package loads
-    /// the one for the runtime that is installed.
+    /// the one for the runtime that is installed, and Python the one for itself.
     fn main_holder<'b>(&self, binaries: &'b [(&'b Path, Binary<'a>)]) -> Option<&'b (&'b Path, Binary<'a>)> {
         let holders = || binaries.iter().filter(|(_, binary)| binary.kernel_bytes() > 0);
         let rank = |(path, it): &&(&Path, Binary)| (std::cmp::Reverse(path.components().count()), it.kernel_bytes());
         let (main, _) = holders().max_by_key(rank)?;
         let installed = self.inspector.nearest_toolkit(self.folder, None);
+        let python = name_of(folder_of(self.folder)).replace("python", ".cpython-").replace("3.", "3") + "-";
         let fit = |(path, _): &&(&Path, Binary)| {
             let digits: String = name_of(path).chars().filter(char::is_ascii_digit).collect();
             let release = installed.iter().flat_map(|it| [it.major.to_string(), it.to_string().replace('.', "")]);
-            (release.filter(|release| digits.starts_with(release)).count(), path == main)
+            (
+                release.filter(|release| digits.starts_with(release)).count(),
+                name_of(path).contains(&python),
+                path == main,
+            )
         };
         holders().filter(|(path, _)| is_variant(path, main)).max_by_key(fit)
     }

@@ -14,6 +14,8 @@ const CHANGES_THE_PATH: &[&str] = &["insert", "append", "addsitedir"];
 pub const RUNS_OTHER_CODE: &[&str] =
     &["subprocess", "Popen", "system", "CDLL", "LoadLibrary", "runpy", "exec", "execv"];
 const ADDED_PATH_LIMIT: usize = 8;
+/// NVIDIA's wheels all install below this name, so it is no package, and each of its folders is one.
+pub const SHARED_NAME: &str = "nvidia";
 
 /// What the user's own code asks for.
 #[derive(Default)]
@@ -177,7 +179,7 @@ pub fn of_package(
             let (module, is_sure) = (&import.module, is_sure && !import.place.is_conditional);
             if module.starts_with('.') {
                 pending.extend(relative(files, &file, module).into_iter().map(|file| (file, is_sure)));
-            } else if modules.iter().any(|own| top(own) == top(module)) {
+            } else if modules.iter().any(|own| package_of(own) == package_of(module)) {
                 pending.extend(on_the_way(files, folder, module).into_iter().map(|file| (file, is_sure)));
             } else if !is_standard(top(module)) {
                 *others.entry(module.clone()).or_default() |= is_sure;
@@ -189,6 +191,12 @@ pub fn of_package(
 
 pub fn top(module: &str) -> &str {
     module.split('.').next().unwrap_or_default()
+}
+
+/// `a` for `a.b.c`, and `nvidia.dali` for `nvidia.dali.fn`.
+pub fn package_of(module: &str) -> &str {
+    let dots = usize::from(top(module) == SHARED_NAME);
+    module.match_indices('.').nth(dots).map_or(module, |(end, _)| &module[..end])
 }
 
 fn is_standard(module: &str) -> bool {

@@ -1,5 +1,6 @@
 //! Chooses the Python packages that a verdict is about: those that the job imports, or else all that have CUDA code.
 
+mod contents;
 mod environment;
 mod examine;
 mod imports;
@@ -8,10 +9,10 @@ mod known;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use self::environment::module_of;
+use self::environment::packages_in;
 pub use self::environment::{Environment, required_file};
 use self::examine::{Finding, Package, weigh_calls};
-use self::imports::{Imports, RUNS_OTHER_CODE, top};
+use self::imports::{Imports, RUNS_OTHER_CODE, SHARED_NAME, package_of, top};
 use self::known::KNOWN;
 pub use self::known::Known;
 use super::effort::Limits;
@@ -50,7 +51,7 @@ impl Inspector<'_> {
         let may_read = |done| self.effort.may_follow(done, OWN_FILE_LIMITS);
         let imports = Imports::of(&self.files, environment, entries, directory, may_read);
         let mut found = self.follow_imports(environment, &imports);
-        let is_named = |module: &str| imports.modules.keys().any(|name| owner(top(name)) == module);
+        let is_named = |module: &str| imports.modules.keys().any(|name| owner(name) == module);
         let is_loaded = |(certainty, _): &&(Certainty, Finding)| *certainty != Certainty::Extra;
         let loaded: BTreeSet<String> = found.iter().filter(is_loaded).flat_map(|(_, it)| it.loaded.clone()).collect();
         let decides = |finding: &Finding| finding.consumer.is_some() && (!finding.is_tool || is_named(&finding.module));
@@ -116,13 +117,13 @@ impl Inspector<'_> {
             imports.modules.iter().map(|(module, (is_sure, _))| entry(certainty(*is_sure), true, module)).collect();
         let (mut found, mut seen, mut files_read) = (Vec::new(), BTreeSet::new(), 0);
         while let Some((certainty, is_indirect, _, name)) = pending.pop_first() {
-            let module = owner(top(&name));
+            let module = owner(&name);
             let has_consumer = || found.iter().any(|(_, it): &(_, Finding)| it.consumer.is_some() && !it.is_tool);
             if !self.effort.may_follow(found.len(), PACKAGE_LIMITS) || certainty == Certainty::Extra && has_consumer() {
                 break;
             }
             let is_remote = certainty == Certainty::Extra || is_indirect && self.effort.is_late() && has_consumer();
-            if is_remote && Known::owner(module).is_none() || !seen.insert(module.to_owned()) {
+            if is_remote && Known::owner(module).is_none() || module == SHARED_NAME || !seen.insert(module.to_owned()) {
                 continue;
             }
             let Some(folder) =
@@ -150,7 +151,7 @@ impl Inspector<'_> {
             // Many packages leave their framework out of their metadata, so that users can choose its build.
             let is_read = !is_leaf || finding.consumer.is_some() || self.effort.is_full() && !is_indirect;
             if Known::owner(module).is_none() && is_read {
-                let others = pending.iter().map(|(.., name)| name).filter(|other| top(other) == module);
+                let others = pending.iter().map(|(.., name)| name).filter(|other| package_of(other) == module);
                 let modules: Vec<String> = [&name].into_iter().chain(others).cloned().collect();
                 let may_read = |done| {
                     self.effort.may_follow(done, PACKAGE_FILE_LIMITS)
@@ -182,7 +183,7 @@ impl Inspector<'_> {
         };
         let sure = imports.modules.iter().filter(|(_, (is_sure, _))| *is_sure);
         let absent: BTreeMap<_, _> =
-            sure.map(|(name, (_, file))| (top(name), file)).filter(|(it, _)| is_absent(it)).collect();
+            sure.map(|(name, (_, file))| (package_of(name), file)).filter(|(it, _)| is_absent(it)).collect();
         let is_certain = !environment.is_open && !imports.changes_the_path();
         let has_no_cuda = || self.depth == Depth::Full && self.image(None).consumers.is_empty();
         let is_in_doubt = match (facts.consumers.is_empty(), facts.cpu_builds.is_empty()) {
@@ -226,9 +227,8 @@ impl Inspector<'_> {
         if self.depth == Depth::Full || !self.skips_code && !found.iter().any(is_main) {
             let mut seen = BTreeSet::new();
             for folder in &environment.installed {
-                let names = self.files.listing(folder);
-                let modules = names.iter().filter_map(|name| module_of(name)).filter(|it| Known::owner(it).is_none());
-                others.extend(modules.filter(|it| seen.insert(it.to_string())).map(|it| (&**folder, it.to_owned())));
+                let modules = packages_in(&self.files, folder).into_iter().filter(|it| Known::owner(it).is_none());
+                others.extend(modules.filter(|it| seen.insert(it.clone())).map(|it| (&**folder, it)));
             }
             others.truncate(PACKAGE_LIMITS.most);
             found.extend(examine(&others, false));
@@ -236,7 +236,7 @@ impl Inspector<'_> {
         let is_for_cpu = found.iter().any(|finding| finding.cpu_build.is_some() || finding.rocm_build.is_some());
         if !found.iter().any(is_main) && !is_for_cpu && !others.is_empty() && self.effort.has_time_to_search() {
             // What only opens the driver may still compile kernels for it.
-            others.retain(|(_, module)| !["cuda", "nvidia"].contains(&module.as_str()));
+            others.retain(|(_, module)| !["cuda", SHARED_NAME].contains(&top(module)));
             found = examine(&others, true);
             found.iter_mut().for_each(|finding| finding.is_tool = false);
         }
@@ -263,9 +263,9 @@ impl Inspector<'_> {
     }
 }
 
-/// The package that a top-level module belongs to.
-fn owner(module: &str) -> &str {
-    Known::owner(module).map_or(module, |known| &known.module)
+/// The package that a dotted name belongs to.
+fn owner(name: &str) -> &str {
+    Known::owner(top(name)).map_or(package_of(name), |known| &known.module)
 }
 
 /// The framework that a package computes with, unless the job imports another of those that the package can use.
