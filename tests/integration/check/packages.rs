@@ -354,3 +354,47 @@ fn python_that_launches_kernels_through_the_driver_is_not_said_to_use_no_cuda() 
     root.check(NEW, "h100").is("unknown");
     importing(&root, "counter", NEW, "h100").is("no-cuda");
 }
+
+#[test]
+fn a_package_finds_the_wheels_that_its_distribution_asks_for_whatever_that_is_called() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.4").compile(&package(CUBLAS_WHEEL), with_kernels(made_up("90")));
+    root.package("qubits", Binary { needs: &["libcublas.so.12"], ..with_kernels(made_up("90")) });
+    root.record("another-1.0", &["nvidia-cublas-cu12"])
+        .write(&package("another-1.0.dist-info/RECORD"), "qubits2/a.py,,\n");
+    importing(&root, "qubits", NEW, "h100").is("fails").has("failure", &["not on the loader's path"]);
+    root.record("quantum_cu12-1.0", &["nvidia-cublas-cu12"]);
+    root.write(&package("quantum_cu12-1.0.dist-info/RECORD"), "bin/qubits,,\nqubits/__init__.py,,\n");
+    importing(&root, "qubits", NEW, "h100").is("works");
+    root.check(NEW, "h100").is("works");
+}
+
+#[test]
+fn a_folder_of_libraries_is_no_package_beside_one_that_is() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.4").compile(&package("lib/libsolver.so"), with_kernels(made_up("70")));
+    root.check(NEW, "h100").is("fails");
+    root.package("qubits", with_kernels(made_up("90"))).check(NEW, "h100").is("works");
+    root.write(&package("lib/__init__.py"), "").check(NEW, "h100").is("unknown");
+}
+
+#[test]
+fn a_path_file_adds_folders_of_packages_by_name_and_by_code() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.4").package("dsl/inner/tiles", with_kernels(made_up("90")));
+    let code = "import sys, os, dsl; sys.path.insert(0, os.path.join(dsl.__path__[0], 'inner'))";
+    for line in ["dsl/inner\n", code] {
+        root.write(&package("dsl.pth"), line);
+        importing(&root, "tiles", NEW, "h100").is("works");
+        importing(&root, "tiles", NEW, "a100").is("fails");
+        importing(&root, "torch", NEW, "h100").is("fails");
+    }
+    root.write(&package("dsl.pth"), "import sys, os; sys.path.append(os.environ['MORE'])");
+    importing(&root, "torch", NEW, "h100").is("unknown");
+}

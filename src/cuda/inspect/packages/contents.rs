@@ -42,6 +42,13 @@ impl Package<'_> {
         found
     }
 
+    /// Whether it is a folder in which a wheel left libraries for other packages.
+    pub(super) fn is_only_libraries(&self, binaries: &[Found]) -> bool {
+        let is_python = |name: &str| name.ends_with(".py") || name.ends_with(".pyc");
+        binaries.iter().all(|file| libraries::stem(name_of(&file.path)).is_some())
+            && !self.paths(None, is_python).iter().any(|path| is_python(name_of(path)))
+    }
+
     /// A Python file that launches kernels through the driver itself. A glance has no use for it: nothing can be said of
     /// such kernels.
     pub(super) fn caller_of_driver(&self) -> Option<PathBuf> {

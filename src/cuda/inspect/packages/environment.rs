@@ -1,20 +1,16 @@
-//! The folders from which one Python imports, and what pip recorded of the packages in them.
+//! The folders from which one Python imports, and the packages in them.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::imports::SHARED_NAME;
 use super::known::Known;
-use crate::cuda::inspect::files::{Files, Found, folder_of, name_of};
-use crate::cuda::inspect::libraries;
+use crate::cuda::inspect::files::{Files, folder_of, name_of};
 use crate::cuda::inspect::loader::Search;
 use crate::cuda::inspect::programs::Binary;
 use crate::cuda::inspect::variables::Variables;
-use crate::format::fatbin::Version;
+use crate::format::python::Source;
 
 const FOLDER_LIMIT: usize = 64;
-/// The most distributions whose lists of files are searched for one library.
-const RECORD_LIMIT: usize = 128;
 
 #[derive(Clone)]
 pub struct Environment {
@@ -27,15 +23,6 @@ pub struct Environment {
     pub search: Search,
     /// Something may provide modules from elsewhere.
     pub is_open: bool,
-}
-
-/// A line of a package's metadata.
-pub struct Requirement {
-    /// In lower case, with `_` for `-`.
-    pub name: String,
-    pub oldest: Option<Version>,
-    /// Only an extra asks for it.
-    pub is_optional: bool,
 }
 
 impl Environment {
@@ -82,6 +69,11 @@ impl Environment {
                     let is_path =
                         |line: &&str| !line.is_empty() && !line.starts_with('#') && !line.starts_with("import");
                     added.extend(text().lines().filter(is_path).take(FOLDER_LIMIT).map(|line| site.join(line.trim())));
+                    for line in text().lines().filter(|line| line.starts_with("import") && line.contains("sys.path")) {
+                        let folders = added_by_code(files, site, line);
+                        is_open |= folders.is_empty();
+                        added.extend(folders);
+                    }
                 } else if name.starts_with("__editable__") && name.ends_with(".py") {
                     let text = text();
                     let mapping = text.lines().find(|line| line.starts_with("MAPPING")).unwrap_or_default();
@@ -93,10 +85,11 @@ impl Environment {
         }
         let (mut own, mut installed) = (Vec::new(), Vec::new());
         let first = variables.entries("PYTHONPATH").map(|entry| directory.join(entry));
-        for folder in first.chain(sites).chain(added).filter_map(|it| files.folder(it)).take(FOLDER_LIMIT) {
+        for folder in first.chain(sites.clone()).chain(added).filter_map(|it| files.folder(it)).take(FOLDER_LIMIT) {
             let is_recorded = |name: &String| name.ends_with(".dist-info") || Known::owner(name).is_some();
-            let is_site =
-                name_of(&folder.path).ends_with("-packages") || files.listing(&folder.path).iter().any(is_recorded);
+            let is_site = name_of(&folder.path).ends_with("-packages")
+                || sites.iter().any(|site| folder.path.starts_with(site))
+                || files.listing(&folder.path).iter().any(is_recorded);
             let list = if is_site { &mut installed } else { &mut own };
             if !list.contains(&folder.path) {
                 list.push(folder.path);
@@ -109,6 +102,14 @@ impl Environment {
     pub fn folder_with(&self, files: &Files, package: &str) -> Option<&Path> {
         self.installed.iter().find(|folder| !entries_of(files, folder, package).is_empty()).map(PathBuf::as_path)
     }
+}
+
+/// The folders that a line of code in a `.pth` file puts on the path: they lie beside it, or in a package that it imports.
+fn added_by_code(files: &Files, site: &Path, line: &str) -> Vec<PathBuf> {
+    let source = Source::parse(line);
+    let bases = || source.imports.iter().map(|import| site.join(&import.module)).chain([site.to_owned()]);
+    let find = |path: &String| bases().find_map(|base| Some(files.folder(base.join(path))?.path));
+    source.added_paths.iter().filter(|path| !path.is_empty()).take(FOLDER_LIMIT).filter_map(find).collect()
 }
 
 /// The folder or the files that are a package.
@@ -151,56 +152,4 @@ pub fn packages_in(files: &Files, folder: &Path) -> Vec<String> {
         |name: &String| files.file(shared.join(name).join("__init__.py")).is_some_and(|it| it.attributes.size > 0);
     let members = files.names(&shared).into_iter().filter(has_python).map(|name| format!("{SHARED_NAME}.{name}"));
     own.map(str::to_owned).chain(members).collect()
-}
-
-/// A file of this name that pip installed for a module, with one of the distributions that it needs.
-pub fn required_file(files: &Files, sites: &[PathBuf], module: &str, name: &str) -> Option<Found> {
-    let (mut pending, mut seen) = (vec![module.to_owned()], BTreeSet::new());
-    // Those that are named after the library come first, and then those that are named like the module.
-    let stem = libraries::stem(name).unwrap_or(name).to_ascii_lowercase();
-    while let Some(next) = pending.pop().filter(|_| seen.len() < RECORD_LIMIT) {
-        for site in sites {
-            for folder in records(files, site, &next) {
-                let list = files.text(folder.join("RECORD")).unwrap_or_default();
-                let mut paths = list.lines().filter_map(|line| line.split(',').next()).map(Path::new);
-                if let Some(found) = paths.find(|path| name_of(path) == name).and_then(|it| files.file(site.join(it))) {
-                    return Some(found);
-                }
-            }
-            let needed = requirements(files, site, &next).into_iter().flatten().filter(|it| !it.is_optional);
-            pending.extend(needed.map(|it| it.name).filter(|name| seen.insert(name.clone())));
-        }
-        pending.sort_by_key(|it| (it.contains(&stem), it.contains(module)));
-    }
-    None
-}
-
-/// The `.dist-info` folders of a module's distributions.
-fn records(files: &Files, folder: &Path, module: &str) -> Vec<PathBuf> {
-    let (names, module) = (files.listing(folder), module.to_ascii_lowercase().replace('.', "_"));
-    let records = names.iter().filter(|name| name.ends_with(".dist-info"));
-    let records = records.filter_map(|name| Some((name.split('-').next()?.to_ascii_lowercase(), name)));
-    let records: Vec<_> = records.filter(|(name, _)| name.starts_with(&module)).collect();
-    let has_exact = records.iter().any(|(name, _)| *name == module);
-    let is_its = |name: &str| {
-        let is_variant = name[module.len()..].starts_with('_') && !has_exact;
-        name == module || is_variant || Known::owner(name).is_some_and(|known| known.module == module)
-    };
-    records.iter().filter(|(name, _)| is_its(name)).map(|(_, name)| folder.join(name)).collect()
-}
-
-/// What the distributions of a module require. `None` if none is found: their names need not be the module's.
-pub fn requirements(files: &Files, folder: &Path, module: &str) -> Option<Vec<Requirement>> {
-    let texts = Vec::from_iter(records(files, folder, module).iter().filter_map(|it| files.text(it.join("METADATA"))));
-    let lines = texts.iter().flat_map(|text| text.lines().take_while(|line| !line.is_empty()));
-    let requirement = |line: &str| {
-        let (specification, marker) = line.split_once(';').unwrap_or((line, ""));
-        let name = specification.trim().split(|it: char| !it.is_ascii_alphanumeric() && !"-_".contains(it)).next();
-        Requirement {
-            name: name.unwrap_or_default().to_ascii_lowercase().replace('-', "_"),
-            oldest: specification.split_once(">=").and_then(|(_, version)| Version::leading(version.trim())),
-            is_optional: marker.contains("extra"),
-        }
-    };
-    (!texts.is_empty()).then(|| lines.filter_map(|line| line.strip_prefix("Requires-Dist:")).map(requirement).collect())
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::environment::{Environment, Requirement, module_of, requirements};
+use super::environment::{Environment, module_of};
 use super::imports::{Imports, top};
 use super::known::{Build, Known, expand};
+use super::records::{Requirement, distribution_of, requirements};
 use crate::cuda::inspect::closure::{Closure, Python};
 use crate::cuda::inspect::effort::Limits;
 use crate::cuda::inspect::files::{Found, folder_of, name_of};
@@ -33,7 +34,7 @@ pub struct Package<'a> {
 pub struct Finding {
     pub module: String,
     pub consumer: Option<Consumer>,
-    /// It has no kernels of its own, and other packages install it.
+    /// It has no kernels of its own or no Python, and other packages install it.
     pub is_tool: bool,
     /// Its other binaries with kernels.
     pub sides: Vec<Consumer>,
@@ -52,10 +53,20 @@ pub struct Finding {
 impl<'a> Package<'a> {
     /// With `is_named`, the script itself imports it, and it is worth searching for a mention of the driver.
     pub fn examine(&self, is_named: bool) -> Finding {
-        let mut finding = Finding { module: self.module.to_owned(), ..Finding::default() };
-        if !self.inspector.skips_code {
-            finding.requirements = requirements(&self.inspector.files, self.folder, self.module);
+        let Inspector { files, skips_code, .. } = self.inspector;
+        let recorded = |name: &str| requirements(files, self.folder, name);
+        let finding = self.examine_with((!skips_code).then(|| recorded(self.module)).flatten(), is_named);
+        // Its distribution may have another name, and ask for the wheels. The search for that is long, and seldom needed.
+        let is_off_the_path = finding.consumer.iter().flat_map(|it| &it.missing).any(|it| it.found_at.is_some());
+        let is_in_doubt = is_off_the_path && finding.requirements.is_none();
+        match is_in_doubt.then(|| recorded(&distribution_of(files, self.folder, self.module)?)).flatten() {
+            Some(requirements) => self.examine_with(Some(requirements), is_named),
+            None => finding,
         }
+    }
+
+    fn examine_with(&self, requirements: Option<Vec<Requirement>>, is_named: bool) -> Finding {
+        let mut finding = Finding { module: self.module.to_owned(), requirements, ..Finding::default() };
         match Known::owner(self.module) {
             Some(known) => self.examine_known(known, &mut finding),
             None => self.examine_files(is_named, &mut finding),
@@ -310,6 +321,7 @@ impl<'a> Package<'a> {
             finding.loaded.append(&mut closure.loaded);
             match closure.finish().filter(|consumer| consumer.uses_cuda) {
                 Some(consumer) if consumer.has_own_kernels() || consumer.relies_on.is_some() => {
+                    finding.is_tool = self.is_only_libraries(&files);
                     return finding.consumer = Some(consumer);
                 }
                 other => weak = weak.or(other),

@@ -5,16 +5,18 @@ mod environment;
 mod examine;
 mod imports;
 mod known;
+mod records;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+pub use self::environment::Environment;
 use self::environment::packages_in;
-pub use self::environment::{Environment, required_file};
 use self::examine::{Finding, Package, weigh_calls};
 use self::imports::{Imports, RUNS_OTHER_CODE, SHARED_NAME, package_of, top};
 use self::known::KNOWN;
 pub use self::known::Known;
+pub use self::records::required_file;
 use super::effort::Limits;
 use super::files::{folder_of, name_of};
 use super::python::Entry;
