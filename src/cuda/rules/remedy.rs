@@ -105,7 +105,9 @@ impl Demands {
                 | CompilerLacksGpu
                 | CompilerNewerThanDriver
         );
-        if !is_about_build || self.count == 0 || reason.severity < Severity::Unknown {
+        // A file that has only some kernels as PTX may be of the very build that the table would name.
+        let is_in_part = reason.cause == PtxTooNew && reason.severity == Severity::Unknown;
+        if !is_about_build || is_in_part || self.count == 0 || reason.severity < Severity::Unknown {
             return;
         }
         let is_vendors = |it: &&Kernels| it.holder == Holder::Vendor && Some(&it.file) == reason.file.as_ref();

@@ -398,3 +398,29 @@ fn a_path_file_adds_folders_of_packages_by_name_and_by_code() {
     root.write(&package("dsl.pth"), "import sys, os; sys.path.append(os.environ['MORE'])");
     importing(&root, "torch", NEW, "h100").is("unknown");
 }
+
+#[test]
+fn of_builds_for_several_releases_of_another_library_the_one_that_loads_counts() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.4").write(&package("video/__init__.py"), "");
+    for (build, needs) in [(4, ["libavutil.so.56"]), (5, ["libavutil.so.57"]), (6, ["libavutil.so.58"])] {
+        let library = Binary { needs: &needs, ..with_kernels(made_up("90")) };
+        root.compile(&package(&format!("video/libvideo_core{build}.so")), library);
+    }
+    importing(&root, "video", NEW, "h100").is("fails").has("failure", &["libavutil.so.5"]);
+    root.compile("usr/lib/libavutil.so.57", Binary::default());
+    importing(&root, "video", NEW, "h100").is("works").has("note", &["libvideo_core5.so"]);
+}
+
+#[test]
+fn where_some_kernels_are_ptx_that_is_too_new_the_remedy_names_the_driver() {
+    require!(Program("cc"));
+    let scratch = Scratch::new();
+    let root = Root::new(&scratch);
+    root.python().toolkit("12.8").package("vllm", with_kernels([made_up("80,90"), made_up("80,80@8.7")].concat()));
+    let answer = importing(&root, "vllm", "550.54.14", "h100");
+    answer.is("unknown").has("unknown", &["(222)", "use a node with driver 570"]);
+    assert!(!answer.0.to_string().contains("pip install"), "{}", answer.0);
+}

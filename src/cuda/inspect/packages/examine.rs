@@ -1,5 +1,6 @@
 //! The CUDA facts of one Python package, by itself.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -336,22 +337,23 @@ impl<'a> Package<'a> {
         finding.consumer = weak;
     }
 
-    /// Optional kernels lie in subpackages, or in smaller files. Of builds for several releases of CUDA, a package loads
-    /// the one for the runtime that is installed, and Python the one for itself.
+    /// Optional kernels lie in subpackages, or in smaller files. Of several builds of one file, a package loads that
+    /// for the installed runtime and Python, and then one whose other libraries are there, such as those of FFmpeg.
     fn main_holder<'b>(&self, binaries: &'b [(&'b Path, Binary<'a>)]) -> Option<&'b (&'b Path, Binary<'a>)> {
         let holders = || binaries.iter().filter(|(_, binary)| binary.kernel_bytes() > 0);
-        let rank = |(path, it): &&(&Path, Binary)| (std::cmp::Reverse(path.components().count()), it.kernel_bytes());
+        let rank = |(path, it): &&(&Path, Binary)| (Reverse(path.components().count()), it.kernel_bytes());
         let (main, _) = holders().max_by_key(rank)?;
         let installed = self.inspector.nearest_toolkit(self.folder, None);
         let python = name_of(folder_of(self.folder)).replace("python", ".cpython-").replace("3.", "3") + "-";
-        let fit = |(path, _): &&(&Path, Binary)| {
+        let Inspector { files, loader, .. } = self.inspector;
+        let fit = |(path, binary): &&(&Path, Binary)| {
+            let search = self.environment.search.of_dependency(path, &binary.linking);
+            let others = binary.needed().filter(|name| !libraries::is_system(name) && !libraries::is_vendor(name));
+            let lacking = others.filter(|name| loader.find(files, name.as_ref(), &search).is_none()).count();
             let digits: String = name_of(path).chars().filter(char::is_ascii_digit).collect();
             let release = installed.iter().flat_map(|it| [it.major.to_string(), it.to_string().replace('.', "")]);
-            (
-                release.filter(|release| digits.starts_with(release)).count(),
-                name_of(path).contains(&python),
-                path == main,
-            )
+            let is_for_runtime = release.filter(|release| digits.starts_with(release)).count();
+            (is_for_runtime, name_of(path).contains(&python), Reverse(lacking), path == main)
         };
         holders().filter(|(path, _)| is_variant(path, main)).max_by_key(fit)
     }
