@@ -353,6 +353,9 @@ fn python_that_launches_kernels_through_the_driver_is_not_said_to_use_no_cuda() 
     importing(&root, "tiny", NEW, "h100").is("unknown").has("unknown", &["ops_cuda.py"]);
     root.check(NEW, "h100").is("unknown");
     importing(&root, "counter", NEW, "h100").is("no-cuda");
+    root.pytorch(PACKAGES, "12.4", made_up("90")).check(NEW, "h100").is("works");
+    importing(&root, "torch, counter", NEW, "h100").is("works");
+    importing(&root, "torch, tiny", NEW, "b200").is("fails");
 }
 
 #[test]

@@ -69,7 +69,8 @@ impl Environment {
                     let is_path =
                         |line: &&str| !line.is_empty() && !line.starts_with('#') && !line.starts_with("import");
                     added.extend(text().lines().filter(is_path).take(FOLDER_LIMIT).map(|line| site.join(line.trim())));
-                    for line in text().lines().filter(|line| line.starts_with("import") && line.contains("sys.path")) {
+                    let is_code = |line: &&str| line.starts_with("import") && line.contains("sys.path");
+                    for line in text().lines().filter(is_code).take(FOLDER_LIMIT) {
                         let folders = added_by_code(files, site, line);
                         is_open |= folders.is_empty();
                         added.extend(folders);
@@ -107,8 +108,9 @@ impl Environment {
 /// The folders that a line of code in a `.pth` file puts on the path: they lie beside it, or in a package that it imports.
 fn added_by_code(files: &Files, site: &Path, line: &str) -> Vec<PathBuf> {
     let source = Source::parse(line);
-    let bases = || source.imports.iter().map(|import| site.join(&import.module)).chain([site.to_owned()]);
-    let find = |path: &String| bases().find_map(|base| Some(files.folder(base.join(path))?.path));
+    let imported = source.imports.iter().take(FOLDER_LIMIT).map(|import| site.join(&import.module));
+    let bases = Vec::from_iter(imported.chain([site.to_owned()]));
+    let find = |path: &String| bases.iter().find_map(|base| Some(files.folder(base.join(path))?.path));
     source.added_paths.iter().filter(|path| !path.is_empty()).take(FOLDER_LIMIT).filter_map(find).collect()
 }
 
