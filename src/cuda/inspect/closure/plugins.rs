@@ -8,10 +8,20 @@ use crate::cuda::inspect::loader::Search;
 use crate::cuda::inspect::programs::Binary;
 use crate::cuda::inspect::{Inspector, Need, libraries, versions};
 
-impl Closure<'_> {
+impl<'a> Closure<'a> {
+    fn has_cuda_code(&self) -> bool {
+        self.consumer.has_runtime || !self.consumer.kernels.is_empty()
+    }
+
+    fn library(&self, name: &str, search: &Search) -> Option<Binary<'a>> {
+        let Inspector { files, loader, .. } = self.inspector;
+        let (_, file) = loader.find(files, name.as_ref(), search)?;
+        Binary::open(&file.path, files.contents(&file)?)
+    }
+
     /// A library without CUDA may load a backend that is named after it, from its own folder or from `plugins` there.
     pub fn add_plugins(&mut self) {
-        if self.consumer.has_runtime || !self.consumer.kernels.is_empty() {
+        if self.has_cuda_code() {
             return;
         }
         let files = &self.inspector.files;
@@ -38,16 +48,12 @@ impl Closure<'_> {
 
     /// A program without CUDA may open a library with kernels by a literal name.
     pub(super) fn add_named_plugin(&mut self, path: &Path, binary: &Binary, search: &Search) {
-        let Inspector { files, loader, effort, .. } = self.inspector;
-        if self.consumer.has_runtime || !self.consumer.kernels.is_empty() || !effort.has_time_to_search() {
+        let effort = &self.inspector.effort;
+        if self.has_cuda_code() || !effort.has_time_to_search() {
             return;
         }
         let search = search.of_dependency(path, &binary.linking);
-        let has_kernels = |name: &String| {
-            let Some((_, file)) = loader.find(files, name.as_ref(), &search) else { return false };
-            let plugin = files.contents(&file).and_then(|contents| Binary::open(&file.path, contents));
-            plugin.is_some_and(|plugin| plugin.kernel_bytes() > 0)
-        };
+        let has_kernels = |name: &String| self.library(name, &search).is_some_and(|it| it.kernel_bytes() > 0);
         let is_own = |name: &String| name.contains(".so") && !libraries::is_vendor(name) && !libraries::is_driver(name);
         if let Some(name) = binary.literals("lib", effort).into_iter().filter(is_own).find(has_kernels) {
             self.consumer.is_optional = true;
@@ -59,15 +65,12 @@ impl Closure<'_> {
     /// A program without CUDA may link a library that opens the driver and launches kernels, as `ffmpeg` does. MPI opens
     /// it only to copy, and what the libraries link in their turn is seldom what the program is for.
     pub(super) fn add_driver_backend(&mut self, path: &Path, binary: &Binary, search: &Search) {
-        let Inspector { files, loader, effort, .. } = self.inspector;
-        if self.uses_driver || self.consumer.has_runtime || !self.consumer.kernels.is_empty() || !effort.is_full() {
+        let effort = &self.inspector.effort;
+        if self.uses_driver || self.has_cuda_code() || !effort.is_full() {
             return;
         }
         let search = search.of_dependency(path, &binary.linking);
-        let open = |name: &str| {
-            let (_, file) = loader.find(files, name.as_ref(), &search)?;
-            Binary::open(&file.path, files.contents(&file)?)
-        };
+        let open = |name: &str| self.library(name, &search);
         self.uses_driver = binary.needed().filter(|name| !libraries::is_system(name)).filter_map(open).any(|it| {
             it.mentions_driver(effort) && versions::mentions(it.contents, &it.sections, "cuLaunchKernel", effort)
         });

@@ -66,11 +66,12 @@ impl Environment {
             for name in files.listing(site).iter() {
                 let text = || files.text(site.join(name)).unwrap_or_default();
                 if name.ends_with(".pth") {
+                    let text = text();
                     let is_path =
                         |line: &&str| !line.is_empty() && !line.starts_with('#') && !line.starts_with("import");
-                    added.extend(text().lines().filter(is_path).take(FOLDER_LIMIT).map(|line| site.join(line.trim())));
+                    added.extend(text.lines().filter(is_path).take(FOLDER_LIMIT).map(|line| site.join(line.trim())));
                     let is_code = |line: &&str| line.starts_with("import") && line.contains("sys.path");
-                    for line in text().lines().filter(is_code).take(FOLDER_LIMIT) {
+                    for line in text.lines().filter(is_code).take(FOLDER_LIMIT) {
                         let folders = added_by_code(files, site, line);
                         is_open |= folders.is_empty();
                         added.extend(folders);

@@ -343,6 +343,10 @@ impl<'a> Package<'a> {
         let holders = || binaries.iter().filter(|(_, binary)| binary.kernel_bytes() > 0);
         let rank = |(path, it): &&(&Path, Binary)| (Reverse(path.components().count()), it.kernel_bytes());
         let (main, _) = holders().max_by_key(rank)?;
+        let builds = Vec::from_iter(holders().filter(|(path, _)| is_variant(path, main)));
+        if let [only] = builds[..] {
+            return Some(only);
+        }
         let installed = self.inspector.nearest_toolkit(self.folder, None);
         let python = name_of(folder_of(self.folder)).replace("python", ".cpython-").replace("3.", "3") + "-";
         let Inspector { files, loader, .. } = self.inspector;
@@ -355,7 +359,7 @@ impl<'a> Package<'a> {
             let is_for_runtime = release.filter(|release| digits.starts_with(release)).count();
             (is_for_runtime, name_of(path).contains(&python), Reverse(lacking), path == main)
         };
-        holders().filter(|(path, _)| is_variant(path, main)).max_by_key(fit)
+        builds.into_iter().max_by_key(fit)
     }
 
     /// The binaries that only some calls load: their kernels are notes, and the toolkit's libraries that they lack

@@ -42,12 +42,16 @@ pub fn required_file(files: &Files, sites: &[PathBuf], module: &str, name: &str)
     None
 }
 
+/// The `.dist-info` folders among these names, each after its distribution's name in lower case.
+fn distributions(names: &[String]) -> impl Iterator<Item = (String, &String)> {
+    let records = names.iter().filter(|name| name.ends_with(".dist-info"));
+    records.filter_map(|record| Some((record.split('-').next()?.to_ascii_lowercase(), record)))
+}
+
 /// The `.dist-info` folders of a module's distributions.
 fn records(files: &Files, folder: &Path, module: &str) -> Vec<PathBuf> {
     let (names, module) = (files.listing(folder), module.to_ascii_lowercase().replace('.', "_"));
-    let records = names.iter().filter(|name| name.ends_with(".dist-info"));
-    let records = records.filter_map(|name| Some((name.split('-').next()?.to_ascii_lowercase(), name)));
-    let records: Vec<_> = records.filter(|(name, _)| name.starts_with(&module)).collect();
+    let records: Vec<_> = distributions(&names).filter(|(name, _)| name.starts_with(&module)).collect();
     let has_exact = records.iter().any(|(name, _)| *name == module);
     let is_its = |name: &str| {
         let is_variant = name[module.len()..].starts_with('_') && !has_exact;
@@ -75,11 +79,9 @@ pub fn requirements(files: &Files, folder: &Path, module: &str) -> Option<Vec<Re
 /// The distribution that installed a package under another name than its own, as `cuda-quantum` does `cudaq`.
 pub fn distribution_of(files: &Files, folder: &Path, package: &str) -> Option<String> {
     let (names, start) = (files.listing(folder), package.replace('.', "/") + "/");
-    let records = names.iter().filter(|name| name.ends_with(".dist-info"));
-    let records = records.filter_map(|record| Some((record.split('-').next()?.to_ascii_lowercase(), record)));
     let lists_it = |record: &String| {
         files.text(folder.join(record).join("RECORD")).is_some_and(|it| it.lines().any(|line| line.starts_with(&start)))
     };
-    let mut others = records.filter(|(name, _)| !names.contains(name)).take(RECORD_LIMIT);
+    let mut others = distributions(&names).filter(|(name, _)| !names.contains(name)).take(RECORD_LIMIT);
     others.find(|(_, record)| lists_it(record)).map(|(name, _)| name)
 }
